@@ -1,0 +1,1 @@
+"""One model's generation. Knows no network."""

@@ -1,0 +1,78 @@
+"""A stage's caches, regrouped to match whichever rows a step names."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from inference.backend import slots as adapter
+from inference.backend.slots import Slots
+from inference.step import Row
+
+
+@dataclass(eq=False)
+class _Batch:
+    sequences: list[int]  # By row. One row alone is in the model's own, faster, cache classes.
+    slots: Slots
+
+
+class Caches:
+    def __init__(self, make_slots: Callable[[], Slots]) -> None:
+        self._make_slots = make_slots
+        self._batch_of: dict[int, _Batch] = {}
+        self._lengths: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def free(self, sequences: Iterable[int]) -> None:
+        """A freed row leaves its batch at that batch's next step, or goes with its last row."""
+        for sequence in sequences:
+            self._batch_of.pop(sequence, None)
+            self._lengths.pop(sequence, None)
+
+    def advance(self, rows: Sequence[Row], count: int) -> Slots:
+        """Return the slots of `rows`, to which the caller is about to add `count` tokens."""
+        for row in rows:
+            if row.start != (length := self._lengths.get(row.sequence, 0)):
+                raise ValueError(f"a step starts at position {row.start}; the cache has {length}")
+        for row in rows:
+            if row.start == 0:
+                self._register(_Batch([row.sequence], self._make_slots()))
+            self._lengths[row.sequence] = row.start + count
+        return self._gather([row.sequence for row in rows]).slots
+
+    def _gather(self, sequences: list[int]) -> _Batch:
+        current = self._batch_of[sequences[0]]
+        if current.sequences == sequences:
+            return current
+        for batch in {self._batch_of[sequence] for sequence in sequences}:
+            self._narrow(batch, sequences)
+        if len(sequences) == 1:
+            return self._batch_of[sequences[0]]
+        batches = list(dict.fromkeys(self._batch_of[sequence] for sequence in sequences))
+        pieces: list[Slots] = []
+        for single, run in groupby(batches, lambda batch: len(batch.sequences) == 1):
+            caches = [batch.slots for batch in run]
+            pieces += [adapter.merged(caches)] if single else caches
+        for piece in pieces[1:]:
+            adapter.extend(pieces[0], piece)
+        order = [sequence for batch in batches for sequence in batch.sequences]
+        if order != sequences:
+            adapter.keep_rows(pieces[0], [order.index(sequence) for sequence in sequences])
+        return self._register(_Batch(sequences, pieces[0]))
+
+    def _narrow(self, batch: _Batch, wanted: list[int]) -> None:
+        """Leave only wanted rows in `batch`. Other live rows get batches of their own."""
+        kept = [row for row, sequence in enumerate(batch.sequences) if sequence in wanted]
+        if len(kept) == len(batch.sequences):
+            return
+        for row, sequence in enumerate(batch.sequences):
+            if sequence in self._batch_of and (row not in kept or len(kept) == 1):
+                self._register(_Batch([sequence], adapter.extracted(batch.slots, row)))
+        if len(kept) > 1:
+            adapter.keep_rows(batch.slots, kept)
+            batch.sequences = [batch.sequences[row] for row in kept]
+
+    def _register(self, batch: _Batch) -> _Batch:
+        self._batch_of.update(dict.fromkeys(batch.sequences, batch))
+        return batch

@@ -1,0 +1,47 @@
+"""The device and its memory."""
+
+import gc
+import logging
+import platform
+from importlib import metadata
+
+import mlx.core as mx
+import psutil
+
+from inference.spec import Device, MemoryUse
+
+log = logging.getLogger(__name__)
+
+# MLX would otherwise keep freed buffers until memory runs out.
+FREED_BUFFERS_SHARE = 0.05
+
+
+def prepare_device() -> Device:
+    device = _describe()
+    mx.set_cache_limit(int(device.memory * FREED_BUFFERS_SHARE))
+    if device.kind == "cpu" and any(metadata.distributions(name="mlx-cuda-13")):
+        log.warning(
+            "MLX is on the CPU though its CUDA build is installed. If this machine has a GPU, "
+            "the CPU build has overwritten it: reinstall the package mlx-cuda-13."
+        )
+    return device
+
+
+def _describe() -> Device:
+    if mx.default_device() == mx.cpu:
+        return Device("cpu", platform.machine(), int(psutil.virtual_memory().total * 0.7))
+    info = mx.device_info()
+    name = str(info["device_name"])
+    if mx.metal.is_available():
+        return Device("metal", name, int(info["max_recommended_working_set_size"]))
+    return Device("cuda", name, int(int(info["total_memory"]) * 0.9))
+
+
+def memory_use() -> MemoryUse:
+    return MemoryUse(mx.get_active_memory(), mx.get_peak_memory())
+
+
+def release_memory() -> None:
+    gc.collect()  # A model with hooked layers is a reference cycle.
+    mx.synchronize()
+    mx.clear_cache()

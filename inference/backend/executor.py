@@ -1,0 +1,38 @@
+"""The one thread that calls MLX, whose streams and lazy arrays belong to their thread."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Executor:
+    """Runs jobs in order. Unlike a ThreadPoolExecutor's, a long job cannot hold up exit."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="mlx", daemon=True).start()
+
+    async def run(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        future: Future[T] = Future()
+        self._jobs.put((partial(job, *args, **kwargs), future))
+        return await asyncio.wrap_future(future)
+
+    def _work(self) -> None:
+        while True:
+            # A call of its own, so that no local keeps the last job's arrays alive.
+            _run(*self._jobs.get())
+
+
+def _run(job: Callable[[], T], future: Future[T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except Exception as error:  # noqa: BLE001 (raised again where the job is awaited)
+            future.set_exception(error)

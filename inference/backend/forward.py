@@ -1,0 +1,102 @@
+"""Runs some of a model's layers by running its whole, unmodified forward.
+
+MLX is lazy. Layers of other stages hand back the value that came over the wire, and whatever
+the forward computes from other stages' weights is dropped unevaluated.
+"""
+
+import copy
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+from greenlet import getcurrent, greenlet
+
+from inference.backend.hooks import Layer, intercept
+from inference.backend.slots import Slots, leaves, make_slots
+from inference.backend.trace import Wiring
+
+# Start the device on this many layers while Python builds the next ones' graph.
+LAYERS_PER_LAUNCH = 4
+
+
+class Forward(greenlet):  # type: ignore[misc]
+    """One call of the model, paused after this stage's last layer.
+
+    The head resumes it with the last stage's result. Calling the model again instead would
+    repeat the code before the first layer, which may change the cache.
+    """
+
+    def __init__(self, model: Any, tokens: mx.array, cache: Slots, received: Any) -> None:
+        super().__init__(partial(model, tokens, cache=cache))
+        self.tokens, self.cache = tokens, cache
+        self._receive(received)
+        self.result = self.switch()  # The logits, if the model is whole.
+
+    def resume(self, received: Any) -> mx.array:
+        self._receive(received)
+        logits: mx.array = self.switch()
+        return logits
+
+    def abandon(self) -> None:
+        self.throw()
+
+    def _receive(self, received: Any) -> None:
+        # The forward may change results in place, and only the last stand-in's one counts.
+        self.received, self.decoy = received, copy.deepcopy(received)
+
+
+class Section:
+    """Layers [start, stop) of a model. With no wiring, all of it."""
+
+    def __init__(self, model: Any, wiring: Wiring | None, start: int, stop: int) -> None:
+        self._model, self._start, self._stop = model, start, stop
+        self._count = len(model.layers)
+        self.is_last = stop == self._count
+        self.is_whole = start == 0 and self.is_last
+        self.unused = wiring.unused[stop - 1] if wiring else set()
+        self._sources = list(range(len(make_slots(model))))
+        self._shadows: list[tuple[int, int]] = []
+        if wiring and not self.is_whole:
+            self._stand_in_for_slots(wiring)
+            for index, layer in enumerate(model.layers):
+                intercept(layer, partial(self._layer, index))
+
+    def make_slots(self) -> Slots:
+        """A sequence's cache, with None for slots that repeat another."""
+        slots = enumerate(make_slots(self._model))
+        return [slot if self._sources[index] == index else None for index, slot in slots]
+
+    def run(self, tokens: mx.array, slots: Slots, received: Any = None) -> Forward:
+        return Forward(self._model, tokens, [slots[source] for source in self._sources], received)
+
+    def _stand_in_for_slots(self, wiring: Wiring) -> None:
+        """The forward reads masks and offsets from fixed slots, which may be another stage's.
+
+        One of ours of the same kind serves; failing that, a shadow that only counts tokens.
+        """
+        ours = set().union(*wiring.slots[self._start : self._stop])
+        by_kind = {wiring.slot_kinds[slot]: slot for slot in ours}
+        for slot in sorted(set().union(*wiring.slots) - ours):
+            self._sources[slot] = by_kind.setdefault(wiring.slot_kinds[slot], slot)
+            if self._sources[slot] == slot:
+                self._shadows += [(slot, part) for part in wiring.counting[slot]]
+
+    def _layer(self, index: int, layer: Layer, *args: Any, **kwargs: Any) -> Any:
+        forward = getcurrent()
+        if index == 0:  # The masks are built by now.
+            self._advance_shadows(forward)
+        if not self._start <= index < self._stop:
+            counts = index in (self._start - 1, self._count - 1)
+            return forward.received if counts else forward.decoy
+        result = layer(*args, **kwargs)
+        if index == self._stop - 1:
+            forward.parent.switch(result)
+        elif (index - self._start) % LAYERS_PER_LAUNCH == 0:
+            mx.async_eval(result)
+        return result
+
+    def _advance_shadows(self, forward: Forward) -> None:
+        rows, length = forward.tokens.shape
+        for slot, part in self._shadows:
+            keys, values = (mx.zeros((rows, 1, length, 1)) for _ in range(2))
+            list(leaves(forward.cache[slot]))[part].update_and_fetch(keys, values)

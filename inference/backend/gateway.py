@@ -1,0 +1,75 @@
+"""The back end as the event loop sees it.
+
+Modules are imported inside jobs: mlx-lm takes seconds to import, and calls MLX as it does.
+"""
+
+import asyncio
+from pathlib import Path
+
+from inference.backend.executor import Executor
+from inference.shards import LoadedShard
+from inference.spec import Device, Dtype, MemoryUse, ModelProfile, Shard
+from inference.text.tokenizer import Tokenizer
+
+
+class Backend:
+    def __init__(self, *, trust_remote_code: bool = False) -> None:
+        self.executor = Executor()
+        self._trust = trust_remote_code
+        self._imported = False
+
+    async def start(self) -> Device:
+        def job() -> Device:
+            from inference.backend.device import prepare_device
+
+            return prepare_device()
+
+        return await self.executor.run(job)
+
+    async def memory_use(self) -> MemoryUse:
+        def job() -> MemoryUse:
+            from inference.backend.device import memory_use
+
+            return memory_use()
+
+        return await self.executor.run(job)
+
+    async def profile(self, path: Path, dtype: Dtype | None) -> ModelProfile:
+        def job() -> ModelProfile:
+            from inference.backend.loading import profile_model
+
+            return profile_model(path, dtype, trust_remote_code=self._trust)
+
+        return await self.executor.run(job)
+
+    async def load(self, path: Path, shard: Shard) -> LoadedShard:
+        def job() -> LoadedShard:
+            from inference.backend.loading import load_model_shard
+
+            return load_model_shard(path, shard, trust_remote_code=self._trust)
+
+        return await self.executor.run(job)
+
+    async def unload(self, shard: LoadedShard | None) -> None:
+        """Return once the memory is back, also that of a load that failed or was abandoned."""
+
+        def job() -> None:
+            from inference.backend.device import release_memory
+
+            if shard:
+                shard.close()
+            release_memory()
+
+        await self.executor.run(job)
+
+    async def tokenizer(self, path: Path) -> Tokenizer:
+        def job() -> Tokenizer:
+            from inference.backend.tokenizers import load_tokenizer
+
+            return load_tokenizer(path, trust_remote_code=self._trust)
+
+        if not self._imported:
+            await self.executor.run(__import__, "mlx_lm")
+            self._imported = True
+        # Not on the executor: it calls no MLX, and would stall other models' steps.
+        return await asyncio.to_thread(job)

@@ -1,0 +1,25 @@
+"""Getting between a model's forward and its layers, without editing either."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+Layer = Callable[..., Any]
+
+
+def intercept(layer: Any, hook: Layer) -> None:
+    """Route calls of `layer` to `hook(original, *args, **kwargs)`.
+
+    Swapping the class keeps the attributes that the forward reads, and works where
+    `model.layers` builds a new list each time.
+    """
+    object.__setattr__(layer, "_ringlet_hook", hook)
+    object.__setattr__(layer, "__class__", _hooked(layer.__class__))
+
+
+@cache
+def _hooked(cls: Any) -> type:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._ringlet_hook(partial(cls.__call__, self), *args, **kwargs)
+
+    return type(cls.__name__, (cls,), {"__call__": call})

@@ -1,0 +1,77 @@
+"""The adapter to mlx-lm's cache classes.
+
+A model's cache is a list of slots, which need not match its layers. A slot is one part, such as
+a KVCache, or a CacheList of parts.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import CacheList, make_prompt_cache
+
+Slots = list[Any]
+
+
+def make_slots(model: Any) -> Slots:
+    return list(make_prompt_cache(model))
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, CacheList):
+        tree = tree.caches
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from leaves(branch)
+    elif tree is not None:
+        yield tree
+
+
+def states(slots: Any) -> list[Any]:
+    return [part.state for part in leaves(slots)]
+
+
+def size_of(slots: Any) -> tuple[int, int]:
+    """Bytes per token and per sequence, of slots that hold one sequence."""
+    per_token = per_sequence = 0
+    for part in leaves(slots):
+        arrays = [a for _, a in tree_flatten(part.state) if isinstance(a, mx.array)]
+        size = sum(array.nbytes for array in arrays)
+        if size and holds_keys(part):
+            per_token += size // arrays[0].shape[-2]
+        else:
+            per_sequence += size
+    return per_token, per_sequence
+
+
+def holds_keys(part: Any) -> bool:
+    return hasattr(part, "update_and_fetch")
+
+
+def merged(singles: Sequence[Slots]) -> Slots:
+    return _each_part(lambda *parts: parts[0].merge(parts), *singles)
+
+
+def extracted(batch: Slots, row: int) -> Slots:
+    return _each_part(lambda part: part.extract(row), batch)
+
+
+def keep_rows(batch: Slots, rows: list[int]) -> None:
+    _each_part(lambda part: part.filter(rows), batch)
+
+
+def extend(batch: Slots, more: Slots) -> None:
+    _each_part(lambda part, other: part.extend(other), batch, more)
+
+
+def _each_part(operation: Callable[..., Any], *caches: Sequence[Any]) -> Slots:
+    def apply(*same: Any) -> Any:
+        if isinstance(same[0], CacheList):
+            return CacheList(*_each_part(operation, *(slot.caches for slot in same)))
+        # A part that no layer here fills has no rows, and some such parts cannot be batched.
+        return same[0] if same[0] is None or same[0].empty() else operation(*same)
+
+    return [apply(*same) for same in zip(*caches, strict=True)]

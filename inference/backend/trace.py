@@ -1,0 +1,168 @@
+"""Learns where a model can be cut, by watching its own forward build a lazy graph.
+
+Each layer's result is swapped for fresh marked arrays, which severs the graph there. Another
+layer's mark that is still found under a result has crossed by a side door, and forbids the cuts
+between the two. Paths that only a context longer than TRACED_TOKENS takes are not seen.
+"""
+
+import copy
+import io
+import re
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from inference.backend.hooks import Layer, intercept
+from inference.backend.slots import holds_keys, leaves, make_slots, states
+from inference.backend.values import Arrays, is_float, put_together, take_apart
+
+TRACED_STEPS = (16, 1)
+TRACED_TOKENS = sum(TRACED_STEPS)
+NAMES_PER_EXPORT = 1000  # mx.export_to_dot takes at most 1024 keyword arguments.
+
+
+class Unsplittable(Exception):
+    """The reason that a model must run whole."""
+
+
+class _Result(NamedTuple):
+    layer: int
+    path: str
+
+
+_Label = str | _Result  # A weight's path, or an array in a layer's result.
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a model's layers depend on its weights, its cache and each other."""
+
+    cuts: tuple[int, ...]
+    own: list[set[str]]  # Per layer: its weights.
+    outside: set[str]  # Weights in no layer. The head has them all.
+    borrowed: list[set[str]]  # Per layer: the outside weights that it uses.
+    unused: list[set[str]]  # Per layer: arrays in its result that nothing reads.
+    slots: list[set[int]]  # Per layer: the cache slots that it is handed.
+    slot_kinds: list[str]  # Slots of one kind give the same masks and offsets.
+    counting: list[list[int]]  # Per slot: its parts that count the tokens.
+
+    def weights(self, start: int, stop: int) -> set[str]:
+        outside = [self.outside] if start == 0 else self.borrowed[start:stop]
+        return set().union(*self.own[start:stop], *outside)
+
+
+def trace(model: Any, weights: Arrays) -> Wiring:
+    """This ruins `model`, whose `weights` should be placeholders."""
+    tracer = _Tracer(model, weights)
+    for length in TRACED_STEPS:
+        tracer.run(length)
+    return tracer.wiring()
+
+
+class _Tracer:
+    def __init__(self, model: Any, weights: Arrays) -> None:
+        self._model, self._cache = model, make_slots(model)
+        layers = list(model.layers)
+        self._count = len(layers)
+        paths = {id(weight): path for path, weight in weights.items()}
+        self._own = [{paths[id(w)] for w in leaves(layer.parameters())} for layer in layers]
+        self._outside = set(paths.values()).difference(*self._own)
+        self._marks: list[tuple[_Label, mx.array]] = [(p, weights[p]) for p in paths.values()]
+        self._uses: list[set[_Label]] = [set() for _ in range(self._count + 1)]  # Last: logits.
+        self._slots: list[set[int]] = [set() for _ in layers]
+        self._slot_of = {id(p): s for s, slot in enumerate(self._cache) for p in leaves(slot)}
+        self._called: list[int] = []
+        for index, layer in enumerate(layers):
+            intercept(layer, partial(self._watch, index))
+
+    def run(self, length: int) -> None:
+        self._called.clear()
+        logits = self._model(mx.zeros((1, length), mx.int32), cache=self._cache)
+        if self._called != list(range(self._count)):
+            raise Unsplittable("its forward does not call each layer once, in order")
+        self._uses[-1] |= self._reached(logits)
+
+    def _watch(self, index: int, layer: Layer, *args: Any, **kwargs: Any) -> Any:
+        self._called.append(index)
+        slots = self._slots[index]
+        slots |= {self._slot_of[id(a)] for a in leaves((args, kwargs)) if id(a) in self._slot_of}
+        offered = self._reached((args, kwargs))
+        arrays: Arrays = {}
+        data = take_apart(layer(*args, **kwargs), arrays)
+        used = self._reached((arrays, states([self._cache[slot] for slot in slots])))
+        # Evaluating mid-forward erases the graph; then assume that every argument was used.
+        intact = any(isinstance(label, _Result) and label.layer == index - 1 for label in used)
+        self._uses[index] |= used if intact else used | offered
+        fresh = {path: mx.zeros(array.shape, array.dtype) for path, array in arrays.items()}
+        # Copies, because `x += y` rebinds the original.
+        self._marks += [(_Result(index, path), copy.copy(a)) for path, a in fresh.items()]
+        return put_together(data, fresh)
+
+    def _reached(self, tree: Any) -> set[_Label]:
+        """The labels of the marks that the lazy arrays in `tree` depend on."""
+        # Every named array is printed, used or not, so look for edges that leave one.
+        # The extra operation gives such an edge to a mark that is passed straight through.
+        outputs = [mx.stop_gradient(a) for a in leaves(tree) if isinstance(a, mx.array)]
+        found: set[_Label] = set()
+        for first in range(0, len(self._marks), NAMES_PER_EXPORT):
+            marks = enumerate(self._marks[first : first + NAMES_PER_EXPORT], first)
+            dot = io.StringIO()
+            mx.export_to_dot(dot, *outputs, **{f"mark{i}": array for i, (_, array) in marks})
+            edges = re.findall(r'"mark(\d+)" ->', dot.getvalue())
+            found.update(self._marks[int(i)][0] for i in edges)
+        return found
+
+    def wiring(self) -> Wiring:
+        # Slots handed to no layer are updated by the forward itself, so on every stage.
+        handed = set().union(*self._slots)
+        loose = [slot for index, slot in enumerate(self._cache) if index not in handed]
+        everywhere = self._reached(states(loose))
+        uses = [used | everywhere for used in self._uses]
+        read = set().union(*uses)
+        unused: list[set[str]] = [set() for _ in self._own]
+        for label, array in self._marks:
+            # Floats only: were one read after all, its placeholder's NaN would show.
+            if isinstance(label, _Result) and label not in read and is_float(array):
+                unused[label.layer].add(label.path)
+        return Wiring(
+            cuts=self._cuts(uses),
+            own=self._own,
+            outside=self._outside,
+            borrowed=[self._outside.intersection(used) for used in uses[:-1]],
+            unused=unused,
+            slots=self._slots,
+            slot_kinds=[repr([_kind(part) for part in leaves(slot)]) for slot in self._cache],
+            counting=[_counting_parts(slot) for slot in self._cache],
+        )
+
+    def _cuts(self, uses: list[set[_Label]]) -> tuple[int, ...]:
+        home = {path: index for index, paths in enumerate(self._own) for path in paths}
+        illegal: set[int] = set()
+        for index, (used, own) in enumerate(zip(uses, [*self._own, set()], strict=True)):
+            tied = [index]
+            for label in used - own - self._outside:
+                tied.append(label.layer + 1 if isinstance(label, _Result) else home[label])
+            if index < self._count:
+                tied += [i for i in range(index) if self._slots[i] & self._slots[index]]
+            illegal.update(range(min(tied) + 1, max(tied) + 1))
+        cuts = tuple(index for index in range(1, self._count) if index not in illegal)
+        if self._count in illegal or not cuts:
+            raise Unsplittable("more than one layer's result would have to cross any cut")
+        return cuts
+
+
+def _kind(part: Any) -> tuple[str, dict[str, int]]:
+    return type(part).__name__, {k: v for k, v in vars(part).items() if isinstance(v, int)}
+
+
+def _counting_parts(slot: Any) -> list[int]:
+    counting = []
+    for index, part in enumerate(leaves(slot)):
+        name, counters = _kind(part)
+        if offset := counters.get("offset"):
+            if offset != TRACED_TOKENS or not holds_keys(part):
+                raise Unsplittable(f"a stage cannot keep another's {name} in step")
+            counting.append(index)
+    return counting

@@ -1,0 +1,173 @@
+"""The head's loop: schedule, run, record."""
+
+import asyncio
+import itertools
+import math
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+
+from inference.backend import Executor
+from inference.events import Finish, Progress, Token
+from inference.failure import Failure, Kind
+from inference.request import Journal, Sampling
+from inference.scheduling.scheduler import Pace, Scheduler
+from inference.scheduling.sequence import Sequence
+from inference.shards import LoadedShard
+from inference.step import Packet, Step, Work
+from inference.tasks import Mailbox, together
+
+
+class Engine:
+    """Sends steps out through `send`, and is given each back, in order, through `receive`.
+
+    Without `send` it is a ring of one stage.
+    """
+
+    def __init__(
+        self,
+        shard: LoadedShard,
+        executor: Executor,
+        pace: Pace,
+        send: Callable[[Packet], None] | None = None,
+    ) -> None:
+        self._shard, self._executor = shard, executor
+        self._send = send or self.receive
+        self._scheduler = Scheduler(pace)
+        self._ids = itertools.count()
+        self._readers: dict[int, tuple[Sequence, Mailbox[Progress]]] = {}
+        self._returned: deque[Packet] = deque()
+        self._wake = asyncio.Event()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._failure: Failure | None = None
+
+    async def generate(self, journal: Journal) -> AsyncGenerator[Progress]:
+        """Closing the iterator frees the sequence on every stage."""
+        if self._failure:
+            raise self._failure
+        _check_tokens(journal, self._shard.vocabulary)
+        sequence, mailbox = Sequence(next(self._ids), journal), Mailbox[Progress]()
+        if sequence.complete:
+            yield Progress(finish=Finish.LENGTH)
+            return
+        self._readers[sequence.id] = sequence, mailbox
+        self._scheduler.add(sequence)
+        self._idle.clear()
+        self._wake.set()
+        try:
+            while True:
+                progress = _joined(await mailbox.take_all())
+                yield progress
+                if progress.finish:
+                    return
+        finally:
+            self._remove(sequence.id)
+
+    def receive(self, packet: Packet) -> None:
+        self._returned.append(packet)
+        self._wake.set()
+
+    async def run(self) -> None:
+        run, shard = self._executor.run, self._shard
+        while True:
+            self._wake.clear()
+            landed = await self._land()
+            if landed and not _continues(landed):
+                await self._record(landed)  # First tokens and freed memory should not wait.
+                landed = None
+            step = self._scheduler.next_step()
+            if landed and not (step and step.work is Work.DECODE):
+                await self._record(landed)
+                landed = None
+            if step:
+                await run(shard.begin, step, self._scheduler.journals(step))
+                # Reading only now keeps the device busy while tokens go out.
+                if landed:
+                    await self._record(landed)
+                self._send(await run(shard.emit, step))
+            elif not self._returned:
+                await self._wake.wait()
+
+    async def warm_up(self) -> None:
+        """Compile the kernels of common steps, and prove the ring."""
+
+        async def finish(journal: Journal) -> None:
+            async for _ in self.generate(journal):
+                pass
+
+        await together(
+            finish(Journal((0, 1, 2), 2, Sampling(top_p=0.9))),
+            finish(Journal((0, 1, 2, 3), 3, Sampling(temperature=0))),
+        )
+
+    async def drain(self) -> None:
+        await self._idle.wait()
+
+    def fail(self, failure: Failure) -> None:
+        self._failure = failure
+        for sequence in list(self._readers):
+            self._remove(sequence, failure)
+
+    async def _land(self) -> Step | None:
+        if not self._returned:
+            return None
+        packet = self._returned.popleft()
+        await self._executor.run(self._shard.finish, packet)
+        self._scheduler.land(packet.step)
+        if packet.error:
+            await self._record(packet.step)
+            return None
+        return packet.step
+
+    async def _record(self, step: Step) -> None:
+        try:
+            results = await self._executor.run(self._shard.read, step)
+        except Failure as failure:
+            for row in step.rows:
+                self._remove(row.sequence, failure)
+            return
+        for row, tokens in zip(step.rows, results, strict=True):
+            if row.sequence in self._readers:
+                self._deliver(row.sequence, step.work, tuple(tokens))
+
+    def _deliver(self, sequence_id: int, work: Work, tokens: tuple[Token, ...]) -> None:
+        if any(math.isnan(token.logprob) for token in tokens):
+            message = "The model computed NaN. Its weights are damaged, or need a wider --dtype."
+            self._remove(sequence_id, Failure(Kind.INTERNAL, message))
+            return
+        sequence, mailbox = self._readers[sequence_id]
+        progress = sequence.record(work, tokens)
+        if tokens:
+            mailbox.put(progress)
+        if progress.finish:
+            self._remove(sequence_id)
+
+    def _remove(self, sequence_id: int, failure: Failure | None = None) -> None:
+        if reader := self._readers.pop(sequence_id, None):
+            sequence, mailbox = reader
+            if failure:
+                mailbox.close(failure)
+            self._scheduler.remove(sequence)
+            self._wake.set()
+        if not self._readers:
+            self._idle.set()
+
+
+def _continues(step: Step) -> bool:
+    return step.work is Work.DECODE and not any(row.tokens for row in step.rows)
+
+
+def _joined(backlog: list[Progress]) -> Progress:
+    return Progress(
+        tuple(score for progress in backlog for score in progress.scores),
+        tuple(token for progress in backlog for token in progress.tokens),
+        backlog[-1].finish,
+    )
+
+
+def _check_tokens(journal: Journal, vocabulary: int) -> None:
+    """MLX reads out of bounds without complaint."""
+    tokens = (*journal.prompt, *journal.reply, *journal.sampling.logit_bias)
+    if not journal.prompt or min(tokens) < 0 or max(tokens) >= vocabulary:
+        message = f"The prompt must have tokens, and their ids must be from 0 to {vocabulary - 1}."
+        raise Failure(Kind.INVALID, message)

@@ -1,0 +1,23 @@
+"""Which sequences decode together."""
+
+from collections.abc import Sequence
+
+# A batched cache costs rows x longest, so a group's lengths stay within a factor of two,
+# give or take this many tokens.
+PADDING_ALLOWED = 512
+
+
+def choose_group(groups: Sequence[Sequence[int]], length: int, rows: int, aim: int) -> int | None:
+    """The index of the group, given by its lengths, that `length` joins. None starts another.
+
+    Every group reads all the weights, so go past `aim` groups only to bound padding or rows.
+    """
+    if len(groups) < aim:
+        return None
+    fitting = [
+        index
+        for index, lengths in enumerate(groups)
+        if len(lengths) < rows
+        and max(length, *lengths) <= 2 * min(length, *lengths) + PADDING_ALLOWED
+    ]
+    return min(fitting, key=lambda index: len(groups[index]), default=None)

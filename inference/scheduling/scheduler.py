@@ -1,0 +1,115 @@
+"""Continuous batching with chunked prefill. No I/O and no clock."""
+
+import itertools
+from dataclasses import dataclass
+
+from inference.request import Journal
+from inference.scheduling.groups import choose_group
+from inference.scheduling.sequence import Sequence
+from inference.step import Row, Step, Work
+
+MAX_RUNNING = 64
+MAX_ROWS = 32
+SCORE_CHUNK = 128  # Scoring holds a chunk x vocabulary array of float32.
+
+
+@dataclass(frozen=True)
+class Pace:
+    stages: int = 1  # Also the number of steps in flight.
+    groups: int = 1  # Decode groups to aim for.
+    rows: int = MAX_ROWS
+    chunk: int = 512  # Prompt tokens in a step, and between two decode steps.
+    lone_chunk: int = 2048  # The same for a sequence that has the pipeline to itself.
+
+    @classmethod
+    def of(cls, *, stages: int, devices: int, batches: bool, on_cpu: bool) -> "Pace":
+        chunk = 128 if on_cpu else 512
+        # Several stages all work on a long prompt only if it comes in small chunks.
+        lone_chunk = 4 * chunk if stages == 1 else chunk
+        return cls(stages, devices, MAX_ROWS if batches else 1, chunk, lone_chunk)
+
+
+class Scheduler:
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self._step_ids = itertools.count()
+        self._sequences: dict[int, Sequence] = {}  # Oldest first. Those past MAX_RUNNING wait.
+        self._groups: list[list[Sequence]] = []  # Longest without a step first.
+        self._to_free: list[int] = []
+        self._in_ring: dict[int, list[Sequence]] = {}
+        self._prefill_credit = pace.chunk
+        self._oldest_has_turn = itertools.cycle((True, False))
+
+    def add(self, sequence: Sequence) -> None:
+        self._sequences[sequence.id] = sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.id]
+        remaining = ([s for s in group if s is not sequence] for group in self._groups)
+        self._groups = [group for group in remaining if group]
+        if sequence.scheduled:
+            self._to_free.append(sequence.id)
+
+    def next_step(self) -> Step | None:
+        if len(self._in_ring) >= self._pace.stages:
+            return None
+        running = list(itertools.islice(self._sequences.values(), MAX_RUNNING))
+        self._seat(running)
+        group = next(filter(_is_ready, self._groups), None)
+        prefilling = [s for s in running if s.prefill_left or not s.scheduled]
+        if prefilling and (not group or self._prefill_credit > 0):
+            return self._prefill(prefilling)
+        if group:
+            return self._decode(group)
+        return self._step(Work.PREFILL, [], 0) if self._to_free else None
+
+    def journals(self, step: Step) -> list[Journal]:
+        return [sequence.journal for sequence in self._in_ring[step.id]]
+
+    def land(self, step: Step) -> None:
+        """Note that `step` is back from the ring. Its tokens may still be unread."""
+        for sequence in self._in_ring.pop(step.id):
+            sequence.steps_in_ring -= 1
+
+    def _seat(self, running: list[Sequence]) -> None:
+        seated = {sequence.id for group in self._groups for sequence in group}
+        for sequence in running:
+            if sequence.id not in seated and sequence.scheduled and sequence.can_decode:
+                lengths = [[member.scheduled for member in group] for group in self._groups]
+                index = choose_group(
+                    lengths, sequence.scheduled, self._pace.rows, self._pace.groups
+                )
+                if index is None:
+                    self._groups.append([sequence])
+                else:
+                    self._groups[index].append(sequence)
+
+    def _prefill(self, prefilling: list[Sequence]) -> Step:
+        # By turns, so that short prompts pass a long one and never starve it.
+        shortest = min(prefilling, key=lambda sequence: sequence.prefill_left)
+        sequence = prefilling[0] if next(self._oldest_has_turn) else shortest
+        if not sequence.prefill_left:  # A one-token prompt has no cache yet to join a group with.
+            return self._step(Work.DECODE, [sequence], 1)
+        chunk = self._pace.lone_chunk if len(self._sequences) == 1 else self._pace.chunk
+        work = Work.SCORE if sequence.journal.score_prompt else Work.PREFILL
+        count = min(sequence.prefill_left, min(chunk, SCORE_CHUNK) if work is Work.SCORE else chunk)
+        self._prefill_credit -= count
+        return self._step(work, [sequence], count)
+
+    def _decode(self, group: list[Sequence]) -> Step:
+        self._groups.remove(group)
+        self._groups.append(group)
+        self._prefill_credit = self._pace.chunk
+        return self._step(Work.DECODE, [s for s in group if s.can_decode], 1)
+
+    def _step(self, work: Work, sequences: list[Sequence], count: int) -> Step:
+        rows: tuple[Row, ...] = tuple(sequence.take(count) for sequence in sequences)
+        step = Step(next(self._step_ids), work, rows, tuple(self._to_free))
+        self._to_free.clear()
+        self._in_ring[step.id] = sequences
+        return step
+
+
+def _is_ready(group: list[Sequence]) -> bool:
+    """A group's cache may change only while none of its steps is in flight."""
+    return not any(s.steps_in_ring for s in group) and any(s.can_decode for s in group)

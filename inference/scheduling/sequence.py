@@ -1,0 +1,46 @@
+"""One choice of one request, as the head tracks it."""
+
+from inference.events import Finish, Progress, Token
+from inference.request import Journal
+from inference.step import Row, Work
+
+
+class Sequence:
+    """All known tokens but the last are prefilled. The last is the first to be decoded."""
+
+    def __init__(self, sequence_id: int, journal: Journal) -> None:
+        self.id, self.journal = sequence_id, journal
+        self.scheduled = 0  # Positions given to steps so far.
+        self.steps_in_ring = 0
+        self._known = journal.prompt + journal.reply
+        self._end = len(journal.prompt) + journal.max_tokens - 1
+        self._tokens_due = journal.max_tokens - len(journal.reply)
+        self._scores_due = len(journal.prompt) - 1 if journal.score_prompt else 0
+
+    @property
+    def complete(self) -> bool:
+        return self._tokens_due <= 0 and self._scores_due <= 0
+
+    @property
+    def prefill_left(self) -> int:
+        return max(0, len(self._known) - 1 - self.scheduled)
+
+    @property
+    def can_decode(self) -> bool:
+        # Only once its prefill is back: had that failed, it would fail its batch-mates too.
+        return not self.prefill_left and not self.steps_in_ring and self.scheduled < self._end
+
+    def take(self, count: int) -> Row:
+        start = self.scheduled
+        self.scheduled += count
+        self.steps_in_ring += 1
+        return Row(self.id, start, self._known[start : start + count])
+
+    def record(self, work: Work, tokens: tuple[Token, ...]) -> Progress:
+        if work is not Work.DECODE:
+            self._scores_due -= len(tokens)
+            return Progress(scores=tokens, finish=Finish.LENGTH if self.complete else None)
+        self._tokens_due -= len(tokens)
+        if tokens[-1].id in self.journal.end_tokens:
+            return Progress(tokens=tokens, finish=Finish.STOP)
+        return Progress(tokens=tokens, finish=Finish.LENGTH if self.complete else None)

@@ -1,0 +1,35 @@
+"""What travels round the ring."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from inference.request import Tokens
+
+
+class Work(StrEnum):
+    PREFILL = "prefill"  # Fills caches; no hidden state returns to the head.
+    SCORE = "score"  # A prefill whose logprobs are wanted.
+    DECODE = "decode"  # One token of each row, from which the next is sampled.
+
+
+@dataclass(frozen=True)
+class Row:
+    sequence: int
+    start: int  # Absolute position. Each stage checks it against its cache.
+    # Empty for "the token last sampled", which then need not be read from the device first.
+    tokens: Tokens = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    id: int
+    work: Work
+    rows: tuple[Row, ...]
+    free: tuple[int, ...] = ()  # Sequences whose caches go before the rows run.
+
+
+@dataclass(frozen=True)
+class Packet:
+    step: Step
+    hidden: bytes = b""
+    error: str | None = None  # Set by the stage that failed; later ones only pass it on.

@@ -1,0 +1,73 @@
+"""All that the cluster key gives: certificates for mutual TLS, a fingerprint and an API key."""
+
+import hashlib
+import hmac
+from dataclasses import dataclass
+from datetime import datetime
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+OPEN_KEY = "open"  # Known to all, so that open clusters need no second code path.
+TLS_NAME = "ringlet"  # Every node's: addresses change, and the authority alone proves membership.
+_AUTHORITY_NAME = "ringlet cluster"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """In PEM."""
+
+    authority: bytes
+    certificate: bytes
+    private_key: bytes
+
+
+class Identity:
+    def __init__(self, cluster_key: str) -> None:
+        # Slow on purpose: the fingerprint is public, and people may choose a guessable key.
+        self._secret = hashlib.scrypt(cluster_key.encode(), salt=b"ringlet 1", n=2**14, r=8, p=1)
+        self.fingerprint = self._derive("fingerprint")[:8].hex()
+        self.api_key = "rl-" + self._derive("api key")[:20].hex()
+
+    def credentials(self) -> Credentials:
+        """A new certificate, signed by the authority that every member derives alike."""
+        # 248 bits always lie below the curve's order.
+        scalar = int.from_bytes(self._derive("authority")[:31]) + 1
+        authority = ec.derive_private_key(scalar, ec.SECP256R1())
+        own = ec.generate_private_key(ec.SECP256R1())
+        return Credentials(
+            _certify(_AUTHORITY_NAME, authority, authority, x509.BasicConstraints(True, 0)),
+            _certify(
+                TLS_NAME, own, authority, x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)])
+            ),
+            own.private_bytes(
+                serialization.Encoding.PEM,
+                serialization.PrivateFormat.PKCS8,
+                serialization.NoEncryption(),
+            ),
+        )
+
+    def _derive(self, purpose: str) -> bytes:
+        return hmac.digest(self._secret, purpose.encode(), "sha256")
+
+
+def _certify(
+    name: str,
+    key: ec.EllipticCurvePrivateKey,
+    authority: ec.EllipticCurvePrivateKey,
+    extension: x509.ExtensionType,
+) -> bytes:
+    return (
+        x509.CertificateBuilder()
+        .subject_name(x509.Name.from_rfc4514_string(f"CN={name}"))
+        .issuer_name(x509.Name.from_rfc4514_string(f"CN={_AUTHORITY_NAME}"))
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        # Always valid, so that a wrong clock keeps no node out.
+        .not_valid_before(datetime(1970, 1, 2))
+        .not_valid_after(datetime(9999, 12, 31))
+        .add_extension(extension, critical=True)
+        .sign(authority, hashes.SHA256())
+        .public_bytes(serialization.Encoding.PEM)
+    )

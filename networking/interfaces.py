@@ -1,0 +1,27 @@
+"""This machine's network interfaces. Nodes announce themselves over IPv4."""
+
+import socket
+from ipaddress import ip_address
+
+import psutil
+
+
+def interfaces_up() -> dict[str, list[str]]:
+    stats = psutil.net_if_stats()
+    found = {
+        name: [entry.address for entry in entries if entry.family == socket.AF_INET]
+        for name, entries in psutil.net_if_addrs().items()
+        if name in stats and "up" in stats[name].flags.split(",")
+    }
+    return {name: addresses for name, addresses in found.items() if addresses}
+
+
+def addresses_of(interface: str | None) -> list[str]:
+    """Of one interface, or of all, loopback last."""
+    up = interfaces_up()
+    found = [a for name, addresses in up.items() if interface in (None, name) for a in addresses]
+    return sorted(found, key=lambda address: ip_address(address).is_loopback)
+
+
+def loopback_name() -> str:
+    return next(name for name, addresses in interfaces_up().items() if "127.0.0.1" in addresses)

@@ -1,0 +1,196 @@
+"""Who is in the cluster: the peers that answer our heartbeat, and what each publishes."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from networking.client import Client, Unreachable
+from networking.discovery import Announcement
+from networking.identity import Identity
+from networking.leads import FIRST_RETRY, Leads
+from networking.proto import peer_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 8.0  # Wi-Fi stalls for seconds. A crash shows at once, as a broken connection.
+REFRESH_SECONDS = 2.0
+OTHER_KEY = "it has another cluster key. To join it, start with --key and its `node key`"
+
+
+@dataclass(eq=False)
+class Member:
+    id: str
+    name: str
+    addresses: list[str]
+    client: Client
+    rtt: float = 0.0  # Seconds, smoothed.
+    state: bytes = b""
+    version: int = 0
+    has_our_version: int = 0
+    nudge: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Membership:
+    def __init__(self, own: Announcement, identity: Identity, given: Collection[str]) -> None:
+        self.own = own
+        self.members: dict[str, Member] = {}  # Without this node.
+        self.on_change: Callable[[], None] = lambda: None
+        self.left_out: dict[str, str] = {}  # Why, by the peer's description.
+        self._credentials = identity.credentials()
+        self._leads = Leads(given)
+        self._in_use: set[str] = set()
+        self._state, self._version = b"", 0
+        self._new_leads = asyncio.Event()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as followers:
+            while True:
+                self._new_leads.clear()
+                for address in self._leads.due({self.own.id, *self.members}, time.monotonic()):
+                    if address not in self._in_use:
+                        self._in_use.add(address)
+                        followers.create_task(self._follow(address))
+                await _wait(self._new_leads, FIRST_RETRY)
+
+    def publish(self, state: bytes, *, urgent: bool) -> None:
+        """Peers get `state` with the next heartbeat, which `urgent` sends now."""
+        if state != self._state:
+            self._state, self._version = state, self._version + 1
+            for member in self.members.values() if urgent else ():
+                member.nudge.set()
+
+    async def refresh(self) -> None:
+        """Exchange states with every member now. A slow one is not waited for."""
+
+        async def exchange(member: Member) -> None:
+            try:
+                await self._beat(member, REFRESH_SECONDS)
+            except Unreachable:
+                member.nudge.set()
+
+        await asyncio.gather(*map(exchange, self.members.values()))
+
+    def announced(self, peer: Announcement) -> None:
+        who = f"{peer.name!r} at {', '.join(peer.hosts)}"
+        if peer.fingerprint != self.own.fingerprint:
+            self._leave_out(who, OTHER_KEY)
+        elif self._speaks_our_protocol(who, peer.protocol):
+            self._mention([pb.Contact(id=peer.id, addresses=peer.addresses)])
+
+    def greeted(self, greeting: pb.Greeting) -> pb.Greeting:
+        if not self._speaks_our_protocol(repr(greeting.name), greeting.protocol):
+            return pb.Greeting(protocol=self.own.protocol, name=self.own.name)
+        member = self.members.get(greeting.sender.id)
+        if member:
+            self._hear(member, greeting)
+        else:
+            self._mention([greeting.sender])
+        reply = self._greeting(greeting.your_version, member)
+        if reply.roster != greeting.roster:
+            contacts = (pb.Contact(id=m.id, addresses=m.addresses) for m in self.members.values())
+            reply.members.extend(contacts)
+        return reply
+
+    async def _follow(self, address: str) -> None:
+        client = Client(address, self._credentials)
+        try:
+            if member := await self._admit(client):
+                await self._keep(member)
+        finally:
+            self._in_use.discard(address)
+            await client.close()
+
+    async def _admit(self, client: Client) -> Member | None:
+        """All of a peer's addresses are tried at once, and the first to answer is kept."""
+        try:
+            reply = await client.greet(self._greeting(0, None), SILENCE_SECONDS)
+        except Unreachable as error:
+            if self._leads.is_given(client.address):
+                silent = "it does not answer yet. --peer takes the node's --peer-port"
+                self._leave_out(client.address, OTHER_KEY if error.failed_handshake else silent)
+            return None
+        if not self._speaks_our_protocol(f"{reply.name!r} at {client.address}", reply.protocol):
+            return None
+        node = reply.sender.id
+        self._leads.mention(node, client.address, time.monotonic())
+        if node == self.own.id or node in self.members:
+            return None
+        member = Member(node, reply.name, list(reply.sender.addresses), client)
+        self.members[node] = member
+        self.left_out.pop(client.address, None)
+        log.info("%r joined, at %s", member.name, client.address)
+        self._hear(member, reply)
+        return member
+
+    async def _keep(self, member: Member) -> None:
+        try:
+            while True:
+                member.nudge.clear()
+                await self._beat(member, SILENCE_SECONDS)
+                await _wait(member.nudge, HEARTBEAT_SECONDS)
+        except Unreachable as error:
+            log.info("%r left", member.name)
+            log.debug("Its heartbeat failed: %s", error)
+            del self.members[member.id]
+            self.on_change()
+
+    async def _beat(self, member: Member, timeout: float) -> None:
+        sent = time.perf_counter()
+        reply = await member.client.greet(self._greeting(member.has_our_version, member), timeout)
+        if reply.sender.id != member.id:
+            raise Unreachable("another node answers at its address")
+        rtt = time.perf_counter() - sent
+        # Falls at once and rises slowly, since a busy event loop only ever adds to it.
+        member.rtt = min(rtt, 0.9 * member.rtt + 0.1 * rtt) if member.rtt else rtt
+        self._hear(member, reply)
+
+    def _greeting(self, their_copy: int, member: Member | None) -> pb.Greeting:
+        ids = " ".join(sorted([self.own.id, *self.members]))
+        return pb.Greeting(
+            protocol=self.own.protocol,
+            name=self.own.name,
+            sender=pb.Contact(id=self.own.id, addresses=self.own.addresses),
+            version=self._version,
+            state=None if their_copy == self._version else self._state,
+            your_version=member.version if member else 0,
+            roster=hashlib.blake2b(ids.encode(), digest_size=8).digest(),
+        )
+
+    def _hear(self, member: Member, greeting: pb.Greeting) -> None:
+        member.has_our_version = greeting.your_version
+        self._mention([greeting.sender, *greeting.members])
+        if greeting.HasField("state") and greeting.version > member.version:
+            member.state, member.version = greeting.state, greeting.version
+            self.on_change()
+
+    def _mention(self, contacts: Iterable[pb.Contact]) -> None:
+        for contact in contacts:
+            for address in contact.addresses:
+                self._leads.mention(contact.id, address, time.monotonic())
+            if contact.id not in self.members:
+                self._new_leads.set()
+
+    def _speaks_our_protocol(self, who: str, protocol: int) -> bool:
+        if protocol != self.own.protocol:
+            self._leave_out(
+                who,
+                f"it speaks protocol version {protocol} and this node {self.own.protocol}. "
+                "Install the same release of ringlet on both",
+            )
+        return protocol == self.own.protocol
+
+    def _leave_out(self, who: str, why: str) -> None:
+        if self.left_out.get(who) != why:
+            self.left_out[who] = why
+            log.warning("Leaving out %s: %s.", who, why)
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

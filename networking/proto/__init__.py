@@ -1,0 +1,1 @@
+"""gRPC stubs, made from peer.proto by scripts/make_stubs.py."""

@@ -1,0 +1,1 @@
+"""The program: wires inference and networking together."""

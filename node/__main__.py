@@ -1,0 +1,3 @@
+from node.launcher import ringlet
+
+ringlet()

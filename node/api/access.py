@@ -1,0 +1,94 @@
+"""Who may use the API. Checked before a body is read."""
+
+import hmac
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from inference.failure import Failure, Kind
+
+PUBLIC_PATHS = frozenset({"/health"})
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str
+    loopback_needs_key: bool
+    names: Collection[str]  # This node's host names and those allowed by option, in lower case.
+    addresses: Callable[[], Collection[str]]  # This node's, which change.
+    origins: Collection[str] = ()
+
+    def check_host(self, host: str) -> None:
+        """Against DNS rebinding, which reaches this node under the attacker's name."""
+        if not self._is_ours(_host_and_port(f"//{host}")[0]):
+            message = f"The Host {host[:100]!r} is not this node's. Allow it with --allow-host."
+            raise Failure(Kind.FORBIDDEN, message, code="host_not_allowed")
+
+    def check_origin(self, origin: str, host: str) -> None:
+        (name, port), own_port = _host_and_port(origin), _host_and_port(f"//{host}")[1]
+        if origin.lower() not in self.origins and not (self._is_ours(name) and port == own_port):
+            message = f"The Origin {origin[:100]!r} is foreign. Allow it with --allow-origin."
+            raise Failure(Kind.FORBIDDEN, message, code="origin_not_allowed")
+
+    def check_key(self, offered: Collection[str], client: str) -> None:
+        if _is_loopback(client) and not self.loopback_needs_key:
+            return
+        expected = self.api_key.encode()
+        if not any(hmac.compare_digest(key.encode(errors="replace"), expected) for key in offered):
+            source = "--api-key set" if self.loopback_needs_key else "`node key --api` prints"
+            message = f"Send the key that {source}, as `Authorization: Bearer KEY`."
+            raise Failure(Kind.UNAUTHORIZED, message, code="invalid_api_key")
+
+    def _is_ours(self, name: str) -> bool:
+        return name in self.names or _is_loopback(name) or name in self.addresses()
+
+
+ACCESS = web.AppKey("access", Access)
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    access, headers = request.app[ACCESS], request.headers
+    access.check_host(request.host)
+    if "Origin" in headers:
+        access.check_origin(headers["Origin"], request.host)
+        if request.method == "OPTIONS":  # A preflight never carries the key.
+            return _preflight(request)
+    if request.path not in PUBLIC_PATHS:
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        offered = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key")]
+        access.check_key([key for key in offered if key], request.remote or "")
+    return await handler(request)
+
+
+async def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
+    origin = request.headers.get("Origin", "")
+    if origin.lower() in request.app[ACCESS].origins:
+        response.headers.update({"Access-Control-Allow-Origin": origin, "Vary": "Origin"})
+
+
+def _preflight(request: web.Request) -> web.Response:
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+    }
+    return web.Response(status=204, headers=headers)
+
+
+def _host_and_port(url: str) -> tuple[str, int | None]:
+    try:
+        parts = urlsplit(url)
+        return (parts.hostname or "").rstrip("."), parts.port
+    except ValueError:
+        return "", None
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ip_address(address.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,20 @@
+"""node demo"""
+
+from typing import Annotated
+
+import typer
+
+from node.cli.common import plain_errors
+from node.config import SMALL_MODEL
+
+
+def demo(
+    model: Annotated[str, typer.Option(help="A Hugging Face repo id.")] = SMALL_MODEL,
+    prompt: Annotated[str, typer.Option(help="What to ask.")] = "Why is the sky blue?",
+    max_tokens: Annotated[int, typer.Option(min=1)] = 60,
+) -> None:
+    """Split a small model over two nodes on this machine, and ask it a question."""
+    from node.demo import run_demo
+
+    with plain_errors():
+        run_demo(model, prompt, max_tokens)

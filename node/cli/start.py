@@ -1,0 +1,110 @@
+"""node start"""
+
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from inference.spec import Dtype
+from node.cli.common import Home, option, plain_errors
+from node.config import DEFAULT_HOME, Config, UsageError, parse_peer, parse_size
+
+_PORT = {"min": 0, "max": 65535, "metavar": "PORT"}
+
+
+def start(
+    name: Annotated[str | None, option("--name", "Shown to people. Default: the host's.")] = None,
+    home: Home = DEFAULT_HOME,
+    host: Annotated[str | None, option("--host", "The HTTP API's address.")] = None,
+    port: Annotated[
+        int | None, option("--port", "The HTTP API's. Default: 5280, or the next free.", **_PORT)
+    ] = None,
+    peer_port: Annotated[int, option("--peer-port", "For peers. 0 is any free.", **_PORT)] = 0,
+    interface: Annotated[
+        str | None, option("--interface", "Listen and announce only there.", metavar="NAME")
+    ] = None,
+    peer: Annotated[
+        list[str] | None, option("--peer", "A known peer. Repeatable.", metavar="HOST:PORT")
+    ] = None,
+    no_mdns: Annotated[bool, option("--no-mdns", "Neither announce nor browse.")] = False,
+    key: Annotated[str | None, option("--key", "Join this key's cluster, and remember it.")] = None,
+    open_: Annotated[bool, option("--open", "Cluster with any --open node, with no key.")] = False,
+    api_key: Annotated[
+        str | None, option("--api-key", "Required of every HTTP client, loopback too.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, option("--allow-host", "Another name of this node. Repeatable.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, option("--allow-origin", "A site that may call the API. Repeatable.")
+    ] = None,
+    memory: Annotated[
+        str | None, option("--memory", "Budget, like 24GB. Default: the device's.", metavar="SIZE")
+    ] = None,
+    model_dir: Annotated[
+        list[Path] | None, option("--model-dir", "Local models. Repeatable.", metavar="DIR")
+    ] = None,
+    model: Annotated[
+        str | None, option("--model", "Load at start; also the default model.", metavar="ID")
+    ] = None,
+    min_nodes: Annotated[
+        int, option("--min-nodes", "Split over at least this many nodes.", min=1, max=1024)
+    ] = 1,
+    dtype: Annotated[
+        Dtype | None, option("--dtype", "Default: the checkpoint's; float32 on the CPU.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, option("--trust-remote-code", "Run code in local models' folders.")
+    ] = False,
+) -> None:
+    """Run a node."""
+    with plain_errors():
+        if open_ and key:
+            raise UsageError("--open uses no key. Give either it or --key.")
+        if api_key is not None and not api_key.strip():
+            raise UsageError("--api-key is empty.")
+        config = Config(
+            name=name or socket.gethostname().removesuffix(".local"),
+            home=home.expanduser(),
+            host=host,
+            port=port,
+            peer_port=peer_port,
+            interface=interface,
+            peers=tuple(parse_peer(p) for given in peer or () for p in given.split(",") if p),
+            mdns=not no_mdns,
+            key=key,
+            open=open_,
+            api_key=api_key and api_key.strip(),
+            allowed_hosts=tuple(allow_host or ()),
+            allowed_origins=tuple(allow_origin or ()),
+            memory=parse_size(memory) if memory else None,
+            model_dirs=tuple(map(_folder, model_dir or ())),
+            model=model,
+            min_nodes=min_nodes,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+        )
+        _run(config)
+
+
+def _folder(path: Path) -> Path:
+    if not (folder := path.expanduser().resolve()).is_dir():
+        raise UsageError(f"--model-dir {str(path)!r} is not a folder.")
+    return folder
+
+
+def _run(config: Config) -> None:
+    import asyncio
+
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from node.app import run_node
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%X")
+    for package in ("node", "inference", "networking"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    asyncio.new_event_loop().run_until_complete(run_node(config))
+    # Threads may be deep in a load or a download, which nothing can interrupt.
+    sys.stdout.flush()
+    os._exit(0)

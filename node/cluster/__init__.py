@@ -1,0 +1,1 @@
+"""What nodes do together: placing models, holding their stages, routing requests."""

@@ -1,0 +1,45 @@
+"""Dataclasses to bytes and back. Whatever arrives is checked against its declared type."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import msgpack
+from pydantic import TypeAdapter
+
+from inference.failure import Failure, Kind
+
+T = TypeVar("T")
+Asked = TypeVar("Asked")
+Answer = TypeVar("Answer")
+
+
+class Codec(Generic[T]):
+    def __init__(self, declared: Any) -> None:
+        self._adapter: TypeAdapter[T] = TypeAdapter(declared)
+
+    def encode(self, value: T) -> bytes:
+        packed: bytes = msgpack.packb(self._adapter.dump_python(value))
+        return packed
+
+    def decode(self, packed: bytes) -> T:
+        try:
+            return self._adapter.validate_python(msgpack.unpackb(packed, strict_map_key=False))
+        except (ValueError, TypeError, msgpack.UnpackException) as error:
+            raise Failure(Kind.INTERNAL, "A peer sent a malformed message.") from error
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A Failure on the wire."""
+
+    kind: Kind
+    message: str
+    param: str | None
+    code: str | None
+
+
+class Method(Generic[Asked, Answer]):
+    def __init__(self, name: str, asked: Any, answer: Any) -> None:
+        self.name = name
+        self.request = Codec[Asked](asked)
+        self.reply = Codec[Answer](answer)

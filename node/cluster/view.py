@@ -1,0 +1,94 @@
+"""The cluster as this node sees it: every live node's published state."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from inference.failure import Failure, Kind
+from networking.membership import Membership
+from node.cluster.codec import Codec
+from node.cluster.messages import NodeState, Phase, Placement
+
+log = logging.getLogger(__name__)
+
+NAMES_REMEMBERED = 1024
+_STATES = Codec[NodeState](NodeState)
+
+
+class ClusterView:
+    def __init__(self, own: NodeState, membership: Membership) -> None:
+        self.membership = membership
+        self.own = own
+        self._peers: dict[str, tuple[bytes, NodeState]] = {}
+        self._names: dict[str, str] = {}  # Of departed nodes too, for messages.
+        self._changed = asyncio.Event()
+        membership.on_change = self._read_peers
+        membership.publish(_STATES.encode(own), urgent=False)
+
+    @property
+    def nodes(self) -> dict[str, NodeState]:
+        """Live members by id, this one included."""
+        return {self.own.id: self.own} | {node: state for node, (_, state) in self._peers.items()}
+
+    def placements(self, model: str | None = None) -> list[Placement]:
+        """Lowest pipeline id first."""
+        announced = (placement for node in self.nodes.values() for placement in node.placements)
+        wanted = (p for p in announced if model in (None, p.spec.model))
+        return sorted(wanted, key=lambda placement: placement.spec.id)
+
+    def serving(self, model: str) -> Placement | None:
+        """The pipeline that new requests should use."""
+        return next((p for p in self.placements(model) if p.phase is not Phase.DRAINING), None)
+
+    def update(self, *, urgent: bool = True, **changes: Any) -> None:
+        """Change fields of this node's state, and tell the others."""
+        if (own := replace(self.own, **changes)) != self.own:
+            self.own = own
+            self.membership.publish(_STATES.encode(own), urgent=urgent)
+            self._signal()
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self.changed()
+
+    def has_met(self, node: str) -> bool:
+        return node == self.own.id or node in self._names
+
+    def has_lost(self, node: str) -> bool:
+        return node in self._names and node not in self._peers
+
+    def name_of(self, node: str) -> str:
+        return self.own.name if node == self.own.id else self._names.get(node, node)
+
+    def lost(self, node: str) -> Failure:
+        message = (
+            f"The node {self.name_of(node)!r} is gone or cannot be reached. "
+            "Send the request again, and the model is placed on the nodes that remain."
+        )
+        return Failure(Kind.LOST, message, code="node_lost")
+
+    def _read_peers(self) -> None:
+        known, self._peers = self._peers, {}
+        for node, member in self.membership.members.items():
+            packed, state = known.get(node, (None, None))
+            try:
+                if state is None or packed is not member.state:
+                    state = _STATES.decode(member.state)
+            except Failure:
+                log.debug("Dropped a malformed state from %r", member.name)
+                continue
+            self._peers[node] = member.state, state
+            self._names[node] = state.name
+        for node in list(self._names)[:-NAMES_REMEMBERED]:
+            if node not in self._peers:
+                del self._names[node]
+        self._signal()
+
+    def _signal(self) -> None:
+        changed, self._changed = self._changed, asyncio.Event()
+        changed.set()

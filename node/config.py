@@ -1,0 +1,65 @@
+"""A node's options."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from inference.spec import Dtype
+
+DEFAULT_HOME = Path("~/.ringlet")
+DEFAULT_PORT = 5280
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class UsageError(Exception):
+    """The user's to fix: shown as one line, with no traceback."""
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    home: Path
+    host: str | None = None
+    port: int | None = None
+    peer_port: int = 0
+    interface: str | None = None
+    peers: tuple[str, ...] = ()
+    mdns: bool = True
+    key: str | None = None
+    open: bool = False
+    api_key: str | None = None
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    memory: int | None = None
+    model_dirs: tuple[Path, ...] = ()
+    model: str | None = None
+    min_nodes: int = 1
+    dtype: Dtype | None = None
+    trust_remote_code: bool = False
+
+
+def parse_size(text: str) -> int:
+    """Bytes. MB and GB count in thousands, MiB and GiB in 1024s."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i)?)?b?", text.strip().lower())
+    if match:
+        number, prefix, binary = match.groups()
+        scale = (1024 if binary else 1000) ** (" kmgt".index(prefix or " "))
+        # A bare 16 surely means gigabytes, but we don't guess.
+        if (size := round(float(number) * scale)) >= 1000:
+            return size
+    raise UsageError(f"{text!r} is not a size. Write it like 320MB, 1.5GB or 48GiB.")
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def parse_peer(text: str) -> str:
+    match = re.fullmatch(r"([\w.-]+|\[[\w:%.]+\]):(\d{1,5})", text.strip())
+    if not match or not 0 < int(match[2]) < 65536:
+        raise UsageError(f"--peer takes HOST:PORT, with that node's --peer-port, not {text!r}.")
+    return match[0]

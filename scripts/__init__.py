@@ -1,0 +1,1 @@
+"""Checks and benchmarks. Run them as modules: python -m scripts.NAME."""

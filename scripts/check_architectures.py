@@ -1,0 +1,123 @@
+"""Check that split models give unsplit mlx-lm's greedy float32 tokens.
+
+    python -m scripts.check_architectures CONFIGS.json [NAME ...]
+
+The file maps names to config.json bodies. Each gets random weights and runs on 1, 2 and 3
+stages, alone and beside requests of other lengths that join and leave.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import tempfile
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from scripts.checkpoints import Config, write_weights
+
+# isort: split
+import mlx.core as mx
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model
+
+from inference.backend.gateway import Backend
+from inference.events import Token
+from inference.request import Journal, Sampling
+from inference.scheduling.scheduler import Pace
+from inference.tasks import together
+from scripts.local_ring import local_ring
+
+MOST_RUN_WHOLE = 5
+VOCABULARY = 32
+LENGTHS = ((23, 9), (5, 12), (1, 4), (14, 3), (9, 7))  # Of prompt and reply.
+PACE = Pace(chunk=8, lone_chunk=8)
+# Random models repeat themselves, so equal tokens alone would prove little.
+LOGPROB_TOLERANCE = 1e-3
+
+
+class Mismatch(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Outcome:
+    why_whole: str | None
+    batches: bool
+
+
+def reference(folder: Path, journal: Journal) -> list[Token]:
+    model, _ = load_model(folder)
+    steps = generate_step(
+        mx.array(journal.prompt), model, max_tokens=journal.max_tokens, prefill_step_size=PACE.chunk
+    )
+    return [Token(token, logprobs[token].item()) for token, logprobs in steps]
+
+
+def compare(got: list[Token], expected: list[Token], where: str) -> None:
+    if [token.id for token in got] != [token.id for token in expected]:
+        raise Mismatch(f"other tokens {where}")
+    gap = max(abs(a.logprob - b.logprob) for a, b in zip(got, expected, strict=True))
+    if not gap <= LOGPROB_TOLERANCE:
+        raise Mismatch(f"logprobs differ by {gap:.2g} {where}")
+
+
+async def check(backend: Backend, folder: Path, *, every_cut: bool = False) -> Outcome:
+    """Raises Mismatch unless the model in `folder` agrees with mlx-lm."""
+    draw = random.Random(0)
+    journals = [
+        Journal(tuple(draw.choices(range(VOCABULARY), k=prompt)), reply, Sampling(temperature=0))
+        for prompt, reply in LENGTHS
+    ]
+    expected = [await backend.executor.run(reference, folder, journal) for journal in journals]
+    profile = await backend.profile(folder, None)
+    cuts = profile.cuts
+    splits: list[tuple[int, ...]] = [(), *((cut,) for cut in cuts), *pairwise(cuts)]
+    if cuts and not every_cut:
+        splits = [(), (cuts[len(cuts) // 2],), tuple(sorted({cuts[0], cuts[-1]}))]
+    for split in splits:
+        async with local_ring(backend, folder, (0, *split, len(profile.layers)), PACE) as ring:
+            alone = await ring.reply(journals[0])
+            beside = await together(*map(ring.reply, journals))
+        compare(alone, expected[0], f"alone, cut at {split}")
+        for got, wanted in zip(beside, expected, strict=True):
+            compare(got, wanted, f"beside other requests, cut at {split}")
+    return Outcome(profile.why_whole, ring.shards[0].batches)
+
+
+async def check_all(configs: dict[str, Config], every_cut: bool) -> bool:
+    backend, whole, wrong = Backend(), 0, 0
+    for name, config in configs.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                folder = await backend.executor.run(write_weights, Path(scratch), config)
+                outcome = await check(backend, folder, every_cut=every_cut)
+            except Exception as error:  # noqa: BLE001 (one crash must not hide the other results)
+                wrong += 1
+                print(f"{name}: WRONG: {error!r:.400}", flush=True)
+                continue
+        if outcome.why_whole:
+            whole += 1
+            print(f"{name}: runs whole: {outcome.why_whole}", flush=True)
+        if not outcome.batches:
+            print(f"{name}: decodes one sequence a step", flush=True)
+    split = len(configs) - whole - wrong
+    print(f"{len(configs)} architectures: {split} equal when split, {whole} whole, {wrong} wrong")
+    return not wrong and whole <= MOST_RUN_WHOLE
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", type=Path)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--every-cut", action="store_true", help="try each legal cut and pair")
+    args = parser.parse_args()
+    configs = json.loads(args.configs.read_bytes())
+    chosen = {name: configs[name] for name in args.names or configs}
+    sys.exit(0 if asyncio.run(check_all(chosen, args.every_cut)) else 1)
+
+
+if __name__ == "__main__":
+    main()
