@@ -13,6 +13,7 @@ from inference.request import Journal, Sampling
 from inference.scheduling.scheduler import Pace, Scheduler
 from inference.scheduling.sequence import Sequence
 from inference.shards import LoadedShard
+from inference.stage import look_ahead
 from inference.step import Packet, Step, Work
 from inference.tasks import Mailbox, together
 
@@ -31,7 +32,7 @@ class Engine:
         send: Callable[[Packet], None] | None = None,
     ) -> None:
         self._shard, self._executor = shard, executor
-        self._send = send or self.receive
+        self._send = send
         self._scheduler = Scheduler(pace)
         self._ids = itertools.count()
         self._readers: dict[int, tuple[Sequence, Mailbox[Progress]]] = {}
@@ -68,25 +69,7 @@ class Engine:
         self._wake.set()
 
     async def run(self) -> None:
-        run, shard = self._executor.run, self._shard
-        while True:
-            self._wake.clear()
-            landed = await self._land()
-            if landed and not _continues(landed):
-                await self._record(landed)  # First tokens and freed memory should not wait.
-                landed = None
-            step = self._scheduler.next_step()
-            if landed and not (step and step.work is Work.DECODE):
-                await self._record(landed)
-                landed = None
-            if step:
-                await run(shard.begin, step, self._scheduler.journals(step))
-                # Reading only now keeps the device busy while tokens go out.
-                if landed:
-                    await self._record(landed)
-                self._send(await run(shard.emit, step))
-            elif not self._returned:
-                await self._wake.wait()
+        await (self._run_ring(self._send) if self._send else self._run_alone())
 
     async def warm_up(self) -> None:
         """Compile the kernels of common steps, and prove the ring."""
@@ -108,20 +91,50 @@ class Engine:
         for sequence in list(self._readers):
             self._remove(sequence, failure)
 
-    async def _land(self) -> Step | None:
-        if not self._returned:
-            return None
-        packet = self._returned.popleft()
-        await self._executor.run(self._shard.finish, packet)
-        self._scheduler.land(packet.step)
-        if packet.error:
-            await self._record(packet.step)
-            return None
-        return packet.step
+    async def _run_ring(self, send: Callable[[Packet], None]) -> None:
+        while True:
+            self._wake.clear()
+            if self._returned:
+                packet = self._returned.popleft()
+                await self._finish(packet)
+                self._scheduler.land(packet.step)
+            if step := self._scheduler.next_step():
+                send(await self._begin(step))
+            elif not self._returned:
+                await look_ahead(self._shard, self._executor)
+                await self._wake.wait()
 
-    async def _record(self, step: Step) -> None:
+    async def _run_alone(self) -> None:
+        """Queue each decode step before reading the last one's tokens, to keep the device busy."""
+        unread: Packet | None = None
+        while True:
+            self._wake.clear()
+            step = self._scheduler.next_step()
+            if unread and not (step and step.work is Work.DECODE):
+                await self._finish(unread)
+                unread = None
+            if not step:
+                await self._wake.wait()
+                continue
+            if unread:
+                packet, _ = await asyncio.gather(self._begin(step), self._finish(unread))
+            else:
+                packet = await self._begin(step)
+            sequences = self._scheduler.sequences(step)
+            can_wait = step.work is Work.DECODE and all(s.has_begun_reply for s in sequences)
+            unread = packet if can_wait and not packet.error else None
+            if not unread:
+                await self._finish(packet)
+            self._scheduler.land(step)
+
+    async def _begin(self, step: Step) -> Packet:
+        journals = [sequence.journal for sequence in self._scheduler.sequences(step)]
+        return await self._executor.run(self._shard.begin, step, journals)
+
+    async def _finish(self, packet: Packet) -> None:
+        step = packet.step
         try:
-            results = await self._executor.run(self._shard.read, step)
+            results = await self._executor.run(self._shard.finish, packet)
         except Failure as failure:
             for row in step.rows:
                 self._remove(row.sequence, failure)
@@ -151,10 +164,6 @@ class Engine:
             self._wake.set()
         if not self._readers:
             self._idle.set()
-
-
-def _continues(step: Step) -> bool:
-    return step.work is Work.DECODE and not any(row.tokens for row in step.rows)
 
 
 def _joined(backlog: list[Progress]) -> Progress:

@@ -26,16 +26,16 @@ class LoadedShard(Protocol):
     def forward(self, packet: Packet) -> Packet:
         """Run a step on a stage other than the head."""
 
-    def begin(self, step: Step, journals: Sequence[Journal]) -> None:
-        """On the head, set the device to work on the first layers, without waiting for it."""
+    def begin(self, step: Step, journals: Sequence[Journal]) -> Packet:
+        """Run a step's first layers on the head.
 
-    def emit(self, step: Step) -> Packet:
-        """Wait for what `begin` started, and return it for the next stage."""
+        A whole model's decode step is only set going, so that the next can be queued behind it.
+        """
 
-    def finish(self, packet: Packet) -> None:
-        """Set the device to work on the output head and sampling, without waiting for it."""
+    def finish(self, packet: Packet) -> list[list[Token]]:
+        """Run the output head and sample: each row's tokens. Raises if any stage failed."""
 
-    def read(self, step: Step) -> list[list[Token]]:
-        """Wait for what `finish` started: each row's tokens. Raises if any part failed."""
+    def look_ahead(self) -> None:
+        """Use the wait for the ring to build the graphs of the likely next steps."""
 
     def close(self) -> None: ...

@@ -43,7 +43,7 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i)?)?b?", text.strip().lower())
     if match:
         number, prefix, binary = match.groups()
-        scale = (1024 if binary else 1000) ** (" kmgt".index(prefix or " "))
+        scale: int = (1024 if binary else 1000) ** (" kmgt".index(prefix or " "))
         # A bare 16 surely means gigabytes, but we don't guess.
         if (size := round(float(number) * scale)) >= 1000:
             return size

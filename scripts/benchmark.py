@@ -13,6 +13,7 @@ import string
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -140,7 +141,9 @@ def main() -> None:
         servers = [mlx_lm_server(folder, scratch, pinned=args.pin)]
         servers += [ringlet(folder, scratch, count, pinned=args.pin) for count in args.nodes]
         loads = [Load(n, args.prompt_tokens, args.reply_tokens) for n in sorted(args.streams)]
-        compare([stack.enter_context(server) for server in servers], loads, args.rounds)
+        with ThreadPoolExecutor() as starter:
+            contenders = list(starter.map(stack.enter_context, servers))
+        compare(contenders, loads, args.rounds)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import inference.backend  # noqa: F401 (loads OpenBLAS, which must come before M
 
 # isort: split
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.utils import quantize_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -29,8 +29,8 @@ CHAT_TEMPLATE = (
 def write_weights(
     folder: Path, config: Config, *, dtype: str = "float32", bits: int | None = None, seed: int = 0
 ) -> Path:
-    def randomized(weight: mx.array) -> mx.array:
-        if not is_float(weight):
+    def randomized(name: str, weight: mx.array) -> mx.array:
+        if not is_float(weight) or name.endswith(".signs"):  # Signs must stay 1 or -1.
             return weight
         # Weights that start at zero would hide whole branches.
         return (weight + 0.02 * mx.random.normal(weight.shape)).astype(getattr(mx, dtype))
@@ -38,7 +38,7 @@ def write_weights(
     mx.random.seed(seed)
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     model = module.Model(module.ModelArgs.from_dict(copy.deepcopy(config)))
-    model.update(tree_map(randomized, model.parameters()))
+    model.update(tree_map_with_path(randomized, model.parameters()))
     if bits:
         model, config = quantize_model(model, config, group_size=64, bits=bits)
     weights = dict(tree_flatten(model.parameters()))

@@ -36,7 +36,7 @@ async def local_ring(
     shards = [await backend.load(folder, Shard(*layers)) for layers in pairwise(bounds)]
     edges = [Mailbox[Packet]() for _ in shards]
     pace = replace(pace, stages=len(shards), rows=pace.rows if shards[0].batches else 1)
-    engine = Engine(shards[0], backend.executor, pace, edges[0].put)
+    engine = Engine(shards[0], backend.executor, pace, edges[0].put if shards[1:] else None)
 
     async def close_ring() -> None:
         async for packet in edges[-1]:

@@ -14,8 +14,8 @@ from inference.spec import LayerSize, ModelProfile, SharedWeight
 
 log = logging.getLogger(__name__)
 
-# These run batched without complaint, and give other logits than they do alone.
-WRONG_IN_BATCHES = frozenset({"afm7"})
+# These run batched without complaint, but take padding for positions, which changes their logits.
+WRONG_IN_BATCHES = frozenset({"afm7", "minimax_m3_vl"})
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ def weights_of(module: Any) -> Arrays:
 def dissect(model: Any) -> Anatomy:
     """This ruins `model`: pass a spare."""
     # Broadcasts take no memory, even where a layer evaluates mid-forward.
-    model.update(
-        tree_map(lambda w: mx.broadcast_to(mx.array(0, w.dtype), w.shape), model.parameters())
-    )
+    blanks = tree_map(lambda w: mx.broadcast_to(mx.array(0, w.dtype), w.shape), model.parameters())
+    model.update(blanks)
     weights, count = weights_of(model), len(model.layers)
     cache, vocabulary = _prefill(model, 3)
     batches = _can_batch(model)
+    model.update(blanks)  # Some forwards replace their weights.
     try:
         wiring = trace(model, weights)
     except (Unsplittable, Unsendable) as reason:

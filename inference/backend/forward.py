@@ -26,9 +26,11 @@ class Forward(greenlet):  # type: ignore[misc]
     repeat the code before the first layer, which may change the cache.
     """
 
-    def __init__(self, model: Any, tokens: mx.array, cache: Slots, received: Any) -> None:
+    def __init__(
+        self, model: Any, tokens: mx.array, cache: Slots, received: Any, eager: bool
+    ) -> None:
         super().__init__(partial(model, tokens, cache=cache))
-        self.tokens, self.cache = tokens, cache
+        self.tokens, self.cache, self.eager = tokens, cache, eager
         self._receive(received)
         self.result = self.switch()  # The logits, if the model is whole.
 
@@ -38,7 +40,7 @@ class Forward(greenlet):  # type: ignore[misc]
         return logits
 
     def abandon(self) -> None:
-        self.throw()
+        self.throw()  # A paused greenlet is never collected.
 
     def _receive(self, received: Any) -> None:
         # The forward may change results in place, and only the last stand-in's one counts.
@@ -66,8 +68,10 @@ class Section:
         slots = enumerate(make_slots(self._model))
         return [slot if self._sources[index] == index else None for index, slot in slots]
 
-    def run(self, tokens: mx.array, slots: Slots, received: Any = None) -> Forward:
-        return Forward(self._model, tokens, [slots[source] for source in self._sources], received)
+    def run(self, tokens: mx.array, slots: Slots, received: Any, *, eager: bool) -> Forward:
+        """`eager` sets the device to work on the first layers before the last are built."""
+        cache = [slots[source] for source in self._sources]
+        return Forward(self._model, tokens, cache, received, eager)
 
     def _stand_in_for_slots(self, wiring: Wiring) -> None:
         """The forward reads masks and offsets from fixed slots, which may be another stage's.
@@ -91,7 +95,7 @@ class Section:
         result = layer(*args, **kwargs)
         if index == self._stop - 1:
             forward.parent.switch(result)
-        elif (index - self._start) % LAYERS_PER_LAUNCH == 0:
+        elif forward.eager and (index - self._start) % LAYERS_PER_LAUNCH == 0:
             mx.async_eval(result)
         return result
 

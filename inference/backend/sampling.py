@@ -69,7 +69,7 @@ class Picks:
     alternatives: tuple[mx.array, mx.array] | None
 
     @classmethod
-    def launch(cls, logits: mx.array, tokens: mx.array, alternatives: int) -> "Picks":
+    def of(cls, logits: mx.array, tokens: mx.array, alternatives: int) -> "Picks":
         def logprobs_of(ids: mx.array) -> mx.array:
             return mx.take_along_axis(logits, ids, axis=-1) - total
 
@@ -77,9 +77,7 @@ class Picks:
         if count := min(alternatives, logits.shape[-1]):
             ids = mx.argpartition(-logits, count - 1, axis=-1)[:, :count]
             best = ids, logprobs_of(ids)
-        picks = cls(tokens, logprobs_of(tokens[:, None]), best)
-        mx.async_eval(picks.tokens, picks.logprobs, best)
-        return picks
+        return cls(tokens, logprobs_of(tokens[:, None]), best)
 
     def read(self, alternatives: Sequence[int]) -> list[Token]:
         """`alternatives` says how many each row wants."""
@@ -118,7 +116,9 @@ def sample(logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[in
 
 
 def last_tokens(samplers: Sequence[Sampler], given: Sequence[tuple[int, ...]]) -> mx.array:
-    """A decode step's input: for each row its given token, or else the one last sampled."""
+    """A step's input: for each row its given tokens, or else the one last sampled."""
+    if all(given):
+        return mx.array(given, mx.int32)
     lasts = [sampler.last for sampler in samplers]
     if lasts[0] and lasts[0][0].size == len(lasts):
         tokens = lasts[0][0]

@@ -9,9 +9,10 @@ import mlx.core as mx
 
 from inference.backend.caches import Caches
 from inference.backend.forward import Forward, Section
+from inference.backend.lookahead import Lookahead
+from inference.backend.parcels import Inlet, Outlet, Parcel
 from inference.backend.sampling import Picks, Sampler, last_tokens, sample
 from inference.backend.slots import states
-from inference.backend.values import Parcel, unpack
 from inference.events import Token
 from inference.failure import Failure, Kind, as_failure
 from inference.request import Journal
@@ -24,12 +25,11 @@ log = logging.getLogger(__name__)
 class _Flight:
     """What this stage has made of a step so far."""
 
+    error: str | None = None
     samplers: list[Sampler] = field(default_factory=list)
     forward: Forward | None = None
-    parcel: Parcel | None = None
-    pending: list[object] = field(default_factory=list)
+    hidden: bytes = b""
     picks: Picks | None = None
-    error: str | None = None
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -39,6 +39,12 @@ class _Flight:
         except Exception as error:
             log.exception("A step failed")
             self.error = as_failure(error).message
+
+    def packet(self, step: Step, *, keep_forward: bool) -> Packet:
+        if not keep_forward:
+            self.drop_forward()
+        hidden, self.hidden = self.hidden, b""
+        return Packet(step, hidden, self.error)
 
     def drop_forward(self) -> None:
         if self.forward is not None:
@@ -51,6 +57,7 @@ class ModelShard:
         self.vocabulary, self.batches = vocabulary, batches
         self._section = section
         self._caches = Caches(section.make_slots)
+        self._lookahead = Lookahead(section)
         self._samplers: dict[int, Sampler] = {}
         self._flights: dict[int, _Flight] = {}
 
@@ -59,97 +66,103 @@ class ModelShard:
         return len(self._caches)
 
     def forward(self, packet: Packet) -> Packet:
-        step, flight = packet.step, _Flight(error=packet.error)
-        self._caches.free(step.free)
+        step, flight = packet.step, _Flight(packet.error)
+        self._free(step.free)
         if step.rows and not flight.error:
             with flight.guard():
-                self._launch(step, flight, *unpack(packet.hidden))
-            flight.drop_forward()
-        return self._packet(step, flight)
+                self._run_part(step, flight, Parcel.from_bytes(packet.hidden))
+        return flight.packet(step, keep_forward=False)
 
-    def begin(self, step: Step, journals: Sequence[Journal]) -> None:
+    def begin(self, step: Step, journals: Sequence[Journal]) -> Packet:
         flight = self._flights[step.id] = _Flight()
-        self._caches.free(step.free)
-        for sequence in step.free:
-            self._samplers.pop(sequence, None)
-        if not step.rows:
-            return
+        self._free(step.free)
         with flight.guard():
             for row, journal in zip(step.rows, journals, strict=True):
                 if row.sequence not in self._samplers:
                     self._samplers[row.sequence] = Sampler(journal, self.vocabulary)
                 flight.samplers.append(self._samplers[row.sequence])
-            given = [row.tokens for row in step.rows]
-            decoding = step.work is Work.DECODE
-            tokens = last_tokens(flight.samplers, given) if decoding else mx.array(given, mx.int32)
-            self._launch(step, flight, tokens, None)
+            tokens = [row.tokens for row in step.rows]
+            if tokens and self._section.is_whole:
+                self._run_whole(step, flight, last_tokens(flight.samplers, tokens))
+            elif tokens:
+                self._run_part(step, flight, Parcel.of_tokens(tokens))
+        return flight.packet(step, keep_forward=step.work is not Work.PREFILL)
 
-    def emit(self, step: Step) -> Packet:
-        return self._packet(step, self._flights[step.id])
-
-    def finish(self, packet: Packet) -> None:
-        step, flight = packet.step, self._flights[packet.step.id]
+    def finish(self, packet: Packet) -> list[list[Token]]:
+        step, flight = packet.step, self._flights.pop(packet.step.id)
         flight.error = packet.error
-        if flight.forward is not None and step.work is not Work.PREFILL and not flight.error:
-            with flight.guard():
-                forward, whole = flight.forward, self._section.is_whole
-                logits = forward.result if whole else forward.resume(unpack(packet.hidden)[1])
-                flight.picks = _pick(step, logits.astype(mx.float32), flight.samplers)
-        flight.drop_forward()
-
-    def read(self, step: Step) -> list[list[Token]]:
-        flight = self._flights.pop(step.id)
         tokens: list[list[Token]] = [[] for _ in step.rows]
-        if flight.picks:
-            wanted = [sampler.journal.alternatives for sampler in flight.samplers]
-            with flight.guard():
-                if step.work is Work.SCORE:
-                    tokens = [flight.picks.read(wanted * len(step.rows[0].tokens))]
-                else:
-                    tokens = [[token] for token in flight.picks.read(wanted)]
+        with flight.guard():
+            if flight.forward is not None and not flight.error:
+                parcel = Parcel.from_bytes(packet.hidden)
+                logits = flight.forward.resume(Inlet(parcel.layout).fill(parcel).result)
+                flight.picks = _pick(step, logits, flight.samplers)
+            if flight.picks:
+                tokens = _read(step, flight.picks, flight.samplers)
+        flight.drop_forward()
         if flight.error:
             raise Failure(Kind.INTERNAL, f"The model failed on this request: {flight.error}")
         return tokens
 
+    def look_ahead(self) -> None:
+        with _Flight().guard():
+            self._lookahead.build()
+
     def close(self) -> None:
         for flight in self._flights.values():
             flight.drop_forward()
-        del self._flights, self._samplers, self._caches, self._section
+        self._lookahead.close()
+        del self._flights, self._samplers, self._caches, self._lookahead, self._section
 
-    def _launch(self, step: Step, flight: _Flight, tokens: mx.array, received: object) -> None:
-        section = self._section
+    def _free(self, sequences: Sequence[int]) -> None:
+        self._caches.free(sequences)
+        self._lookahead.discard(sequences)
+        for sequence in sequences:
+            self._samplers.pop(sequence, None)
+
+    def _run_whole(self, step: Step, flight: _Flight, tokens: mx.array) -> None:
         slots = self._caches.advance(step.rows, tokens.shape[1])
-        flight.forward = forward = section.run(tokens, slots, received)
-        # State that no result depends on would otherwise pile up as a lazy graph.
-        flight.pending = states(slots)
-        if step.work is Work.PREFILL and section.is_last:
-            mx.async_eval(flight.pending)
-        elif section.is_whole:
-            mx.async_eval(forward.result, flight.pending)
-        else:
-            flight.parcel = Parcel(tokens, forward.result, section.unused)
-            mx.async_eval(flight.parcel.buffers, flight.pending)
-        if step.work is Work.DECODE:
-            flight.pending = []  # Holding these would make the next step copy the cache.
-
-    def _packet(self, step: Step, flight: _Flight) -> Packet:
-        hidden = b""
-        if not flight.error:
-            with flight.guard():
-                mx.eval(flight.pending)
-                hidden = flight.parcel.to_bytes() if flight.parcel else b""
-        flight.parcel, flight.pending = None, []
+        logits = self._section.run(tokens, slots, None, eager=False).result
         if step.work is Work.PREFILL:
-            flight.drop_forward()
-        return Packet(step, hidden, flight.error)
+            mx.eval(states(slots))
+        else:
+            flight.picks = _pick(step, logits, flight.samplers, states(slots))
+
+    def _run_part(self, step: Step, flight: _Flight, parcel: Parcel) -> None:
+        section, outlet = self._section, None
+        if built := self._lookahead.claim(step, parcel.layout):
+            flight.forward, outlet = built.forward, built.outlet
+            slots = self._caches.advance(step.rows, 1)
+            slots[:] = built.slots
+            built.inlet.fill(parcel)
+        else:
+            inlet = Inlet(parcel.layout).fill(parcel)
+            slots = self._caches.advance(step.rows, inlet.tokens.shape[1])
+            flight.forward = section.run(inlet.tokens, slots, inlet.result, eager=True)
+            if not (step.work is Work.PREFILL and section.is_last):
+                outlet = Outlet(inlet.tokens, flight.forward.result, section.unused)
+        # Cache state that no result depends on would otherwise pile up as a lazy graph.
+        mx.eval(outlet and outlet.buffers, states(slots))
+        flight.hidden = outlet.to_bytes() if outlet else b""
+        self._lookahead.expect_after(step, parcel.layout, slots)
 
 
-def _pick(step: Step, logits: mx.array, samplers: list[Sampler]) -> Picks:
-    alternatives = max(sampler.journal.alternatives for sampler in samplers)
+def _pick(step: Step, logits: mx.array, samplers: list[Sampler], also: object = None) -> Picks:
+    """Set the device to work on the step's tokens, and `also`."""
     if step.work is Work.SCORE:
         (row,), journal = step.rows, samplers[0].journal
         following = (journal.prompt + journal.reply)[row.start + 1 :][: len(row.tokens)]
-        return Picks.launch(logits[0], mx.array(following), alternatives)
-    logits = logits[:, -1]
-    tokens = sample(logits, samplers, [row.start + 1 for row in step.rows])
-    return Picks.launch(logits, tokens, alternatives)
+        logits, tokens = logits[0].astype(mx.float32), mx.array(following)
+    else:
+        logits = logits[:, -1].astype(mx.float32)
+        tokens = sample(logits, samplers, [row.start + 1 for row in step.rows])
+    picks = Picks.of(logits, tokens, max(sampler.journal.alternatives for sampler in samplers))
+    mx.async_eval(picks.tokens, picks.logprobs, picks.alternatives, also)
+    return picks
+
+
+def _read(step: Step, picks: Picks, samplers: list[Sampler]) -> list[list[Token]]:
+    wanted = [sampler.journal.alternatives for sampler in samplers]
+    if step.work is Work.SCORE:
+        return [picks.read(wanted * len(step.rows[0].tokens))]
+    return [[token] for token in picks.read(wanted)]

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
 Slots = list[Any]
@@ -38,7 +37,7 @@ def size_of(slots: Any) -> tuple[int, int]:
     """Bytes per token and per sequence, of slots that hold one sequence."""
     per_token = per_sequence = 0
     for part in leaves(slots):
-        arrays = [a for _, a in tree_flatten(part.state) if isinstance(a, mx.array)]
+        arrays = [a for a in leaves(part.state) if isinstance(a, mx.array)]
         size = sum(array.nbytes for array in arrays)
         if size and holds_keys(part):
             per_token += size // arrays[0].shape[-2]

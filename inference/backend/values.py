@@ -1,20 +1,16 @@
-"""A layer's result, whatever its shape, taken apart into plain data and arrays, and as bytes."""
+"""A layer's result, whatever its shape, taken apart into plain data and arrays."""
 
 import math
 import sys
-from collections.abc import Collection
 from typing import Any
 
 import mlx.core as mx
-import msgpack
-import numpy as np
 
 Arrays = dict[str, mx.array]  # By their path in the value.
 
 _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
 _MODEL_MODULES = ("mlx_lm.models.", "mlx_vlm.models.")
-_DTYPES = {str(dtype): dtype for dtype in vars(mx).values() if isinstance(dtype, mx.Dtype)}
 
 
 class Unsendable(Exception):
@@ -63,35 +59,3 @@ def placeholder(shape: Any, dtype: mx.Dtype) -> mx.array:
     """Stands for an array that nothing should read. It takes no memory, and NaN shows a use."""
     filler = math.nan if mx.issubdtype(dtype, mx.floating) else 0
     return mx.broadcast_to(mx.array(filler, dtype), shape)
-
-
-class Parcel:
-    """Tokens and a layer's result on their way out. `buffers` is what must be computed."""
-
-    def __init__(self, tokens: mx.array, result: Any, unused: Collection[str]) -> None:
-        self._arrays: Arrays = {"tokens": tokens}
-        self._data = take_apart(result, self._arrays)
-        # As bytes, since NumPy has no bfloat16.
-        self.buffers = {
-            path: array.reshape(-1).view(mx.uint8)
-            for path, array in self._arrays.items()
-            if path not in unused and array.size
-        }
-
-    def to_bytes(self) -> bytes:
-        raw = {path: np.asarray(buffer).tobytes() for path, buffer in self.buffers.items()}
-        arrays = [(path, str(a.dtype), a.shape, raw.get(path)) for path, a in self._arrays.items()]
-        packed: bytes = msgpack.packb([self._data, arrays])
-        return packed
-
-
-def unpack(packed: bytes) -> tuple[mx.array, Any]:
-    """The tokens and the result that a Parcel held."""
-    data, listed = msgpack.unpackb(packed)
-    arrays = {
-        path: placeholder(shape, _DTYPES[dtype])
-        if raw is None
-        else mx.array(np.frombuffer(raw, np.uint8)).view(_DTYPES[dtype]).reshape(shape)
-        for path, dtype, shape, raw in listed
-    }
-    return arrays["tokens"], put_together(data, arrays)

@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import dataclass
 
-from inference.request import Journal
 from inference.scheduling.groups import choose_group
 from inference.scheduling.sequence import Sequence
 from inference.step import Row, Step, Work
@@ -63,8 +62,8 @@ class Scheduler:
             return self._decode(group)
         return self._step(Work.PREFILL, [], 0) if self._to_free else None
 
-    def journals(self, step: Step) -> list[Journal]:
-        return [sequence.journal for sequence in self._in_ring[step.id]]
+    def sequences(self, step: Step) -> list[Sequence]:
+        return self._in_ring[step.id]
 
     def land(self, step: Step) -> None:
         """Note that `step` is back from the ring. Its tokens may still be unread."""

@@ -12,7 +12,8 @@ class Sequence:
         self.id, self.journal = sequence_id, journal
         self.scheduled = 0  # Positions given to steps so far.
         self.steps_in_ring = 0
-        self._known = journal.prompt + journal.reply
+        self._known = [*journal.prompt, *journal.reply]
+        self._prefill_end = len(self._known) - 1
         self._end = len(journal.prompt) + journal.max_tokens - 1
         self._tokens_due = journal.max_tokens - len(journal.reply)
         self._scores_due = len(journal.prompt) - 1 if journal.score_prompt else 0
@@ -22,8 +23,12 @@ class Sequence:
         return self._tokens_due <= 0 and self._scores_due <= 0
 
     @property
+    def has_begun_reply(self) -> bool:
+        return len(self._known) > self._prefill_end + 1
+
+    @property
     def prefill_left(self) -> int:
-        return max(0, len(self._known) - 1 - self.scheduled)
+        return max(0, self._prefill_end - self.scheduled)
 
     @property
     def can_decode(self) -> bool:
@@ -34,13 +39,14 @@ class Sequence:
         start = self.scheduled
         self.scheduled += count
         self.steps_in_ring += 1
-        return Row(self.id, start, self._known[start : start + count])
+        return Row(self.id, start, tuple(self._known[start : start + count]))
 
     def record(self, work: Work, tokens: tuple[Token, ...]) -> Progress:
         if work is not Work.DECODE:
             self._scores_due -= len(tokens)
             return Progress(scores=tokens, finish=Finish.LENGTH if self.complete else None)
         self._tokens_due -= len(tokens)
+        self._known += (token.id for token in tokens)
         if tokens[-1].id in self.journal.end_tokens:
             return Progress(tokens=tokens, finish=Finish.STOP)
         return Progress(tokens=tokens, finish=Finish.LENGTH if self.complete else None)

@@ -43,7 +43,7 @@ def card_of(config: dict[str, Any], generation: dict[str, Any]) -> ModelCard:
     if sampling.get("top_k", 0) < 0:
         del sampling["top_k"]
     ends = [source.get("eos_token_id") for source in (generation, config, text)]
-    end = next((ids for ids in ends if ids is not None), [])
+    end: int | list[int] = next((ids for ids in ends if ids is not None), [])
     return ModelCard(
         context=_context(text),
         vocabulary=text.get("vocab_size"),

@@ -1,0 +1,49 @@
+"""Hosts on a private LAN, as network namespaces joined by a bridge. Needs Linux, root and `ip`."""
+
+import os
+import secrets
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+INTERFACE = "lan0"
+
+
+@dataclass(frozen=True)
+class Host:
+    namespace: str
+    address: str
+
+    @property
+    def prefix(self) -> list[str]:
+        """Runs a command on this host."""
+        return ["ip", "netns", "exec", self.namespace]
+
+
+def available() -> bool:
+    return bool(shutil.which("ip")) and os.geteuid() == 0
+
+
+@contextmanager
+def lan(count: int) -> Iterator[list[Host]]:
+    """The bridge has a namespace too, so the machine's own network is never touched."""
+    switch = f"ringlet-{secrets.token_hex(3)}"
+    hosts = [Host(f"{switch}-{index}", f"10.99.0.{index + 1}") for index in range(count)]
+    with ExitStack() as made:
+        for name in (switch, *(host.namespace for host in hosts)):
+            _ip(f"netns add {name}")
+            made.callback(_ip, f"netns delete {name}")
+        _ip(f"-n {switch} link add bridge0 up type bridge mcast_snooping 0")
+        for index, host in enumerate(hosts):
+            far_end = f"peer {INTERFACE} netns {host.namespace}"
+            _ip(f"-n {switch} link add port{index} up master bridge0 type veth {far_end}")
+            _ip(f"-n {host.namespace} address add {host.address}/24 dev {INTERFACE}")
+            for interface in ("lo", INTERFACE):
+                _ip(f"-n {host.namespace} link set {interface} up")
+        yield hosts
+
+
+def _ip(arguments: str) -> None:
+    subprocess.run(["ip", *arguments.split()], check=True)

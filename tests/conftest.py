@@ -1,0 +1,70 @@
+import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import asyncio
+
+import pytest
+from hypothesis import settings
+
+from inference.backend.gateway import Backend
+from networking.interfaces import loopback_name
+from scripts.checkpoints import write_tokenizer, write_weights
+from tests.models import LLAMA
+from tests.nodes import Nodes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def backend():
+    return Backend()
+
+
+@pytest.fixture(scope="session")
+def on_mlx(backend):
+    """Call a function on the MLX thread."""
+    return lambda job, *args, **kwargs: asyncio.run(backend.executor.run(job, *args, **kwargs))
+
+
+@pytest.fixture(scope="session")
+def make_model(on_mlx):
+    def make(folder, config=LLAMA, **options):
+        on_mlx(write_weights, folder, config, **options)
+        write_tokenizer(folder, config["vocab_size"])
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory, make_model):
+    """Holds `tiny`, and `long`, whose replies can run until a test interrupts them."""
+    root = tmp_path_factory.mktemp("models")
+    make_model(root / "tiny")
+    make_model(root / "long", LLAMA | {"max_position_embeddings": 100_000}, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def tiny(model_dir):
+    return model_dir / "tiny"
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    with Nodes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory, model_dir):
+    """Two nodes that split every model. Shared between tests: do not stop them."""
+    with Nodes(tmp_path_factory.mktemp("pair")) as started:
+        yield started.cluster(2, "--model-dir", model_dir, "--min-nodes", 2)
+
+
+@pytest.fixture(scope="session")
+def loopback():
+    return loopback_name()

@@ -1,0 +1,99 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from inference.backend.loading import profile_model
+from node.policy.placement import stage_bytes
+from node.process import wait_for
+from tests.models import LLAMA
+from tests.nodes import chunks, cluster, complete, endless, holders, send
+
+
+def total(node, read):
+    return sum(read(member) for member in cluster(node)["nodes"])
+
+
+def test_racing_first_requests_load_one_copy_and_unload_frees_it(pair):
+    pair[0].ask("/v1/cluster/unload", {"model": "long"})
+    used = total(pair[0], lambda member: member["memory"]["used"])
+    loads = sum(node.log.count("'long' is ready") for node in pair)
+    with ThreadPoolExecutor(6) as pool:
+        assert len(set(pool.map(lambda node: complete(node, "long"), pair * 3))) == 1
+    assert sum(node.log.count("'long' is ready") for node in pair) == loads + 1
+    assert sorted(holders(pair[1], "long")) == ["n1", "n2"]
+    assert pair[1].ask("/v1/cluster/unload", {"model": "long"})["was_loaded"]
+    assert total(pair[1], lambda member: member["memory"]["used"]) == used
+
+
+@pytest.mark.parametrize("ingress", [0, 1])
+def test_a_hang_up_frees_every_stage(pair, ingress):
+    def sequences():
+        return [member["sequences"] for member in cluster(pair[0])["nodes"]]
+
+    with endless(pair[ingress]):
+        wait_for(lambda: sequences() == [1, 1], "a cache on each stage")
+    wait_for(lambda: sequences() == [0, 0], "the caches to go")
+    assert complete(pair[ingress], "long")
+
+
+def test_placement_by_memory_and_heads_on_opposite_nodes(nodes, make_model, on_mlx):
+    # The embedding dominates, so the head is the fuller node and the next head the other.
+    root, config = nodes.folder / "models", LLAMA | {"vocab_size": 4096}
+    for seed, name in enumerate(("one", "two", "three")):
+        make_model(root / name, config, seed=seed)
+    make_model(root / "huge", config | {"num_hidden_layers": 32})
+    whole = stage_bytes(on_mlx(profile_model, root / "one"), 0, 4)
+    first, second = nodes.cluster(2, "--model-dir", root, "--memory", int(whole * 1.3))
+
+    unsplit = {model: complete(first, model, max_tokens=40) for model in ("one", "two")}
+    assert sorted(holders(first, "one") + holders(first, "two")) == ["n1", "n2"]
+    status, answer = send(second, "/v1/cluster/load", {"model": "three"})
+    assert (status, answer["error"]["code"]) == (503, "memory_in_use")
+    status, answer = send(second, "/v1/cluster/load", {"model": "huge"})
+    assert status == 507 and "--memory" in answer["error"]["message"]
+    assert len(cluster(first)["placements"]) == 2
+
+    for model in unsplit:
+        first.ask("/v1/cluster/unload", {"model": model})
+    for model in unsplit:
+        assert len(first.ask("/v1/cluster/load", {"model": model, "min_nodes": 2})["stages"]) == 2
+    assert holders(second, "one") == holders(second, "two")[::-1]
+    jobs = [(node, model) for node in (first, second) for model in unsplit] * 2
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        texts = list(pool.map(lambda job: complete(*job, max_tokens=40), jobs))
+    assert texts == [unsplit[model] for _, model in jobs]
+
+
+def test_a_dead_stage_or_head_fails_its_requests_and_the_next_is_placed_anew(nodes, model_dir):
+    options = ("--model-dir", model_dir, "--min-nodes", 3, "--model", "long")
+    alive = {node.name: node for node in nodes.cluster(3, *options)}
+    expected = complete(alive["n1"], model=None)
+    for position in (1, 0):
+        names = holders(next(iter(alive.values())), "long")
+        assert len(names) == len(alive)
+        victim, ingress = alive.pop(names[position]), alive[names[-1]]
+        with endless(ingress) as response:
+            victim.process.kill()
+            *_, last = chunks(response)
+        assert repr(victim.name) in last["error"]["message"]
+        assert complete(ingress, "long") == expected
+    assert holders(ingress, "long") == [ingress.name]
+
+
+def test_models_that_only_some_nodes_have_or_that_are_broken(nodes, tiny, make_model):
+    here, there = nodes.folder / "here", nodes.folder / "there"
+    for name in ("only-here", "twins", "unknown", "cut"):
+        shutil.copytree(tiny, here / name)
+    make_model(there / "twins", seed=9)
+    (here / "unknown/config.json").write_text(json.dumps(LLAMA | {"model_type": "novel"}))
+    (here / "cut/model.safetensors").write_bytes((tiny / "model.safetensors").read_bytes()[:-999])
+    first, second = nodes.start("--model-dir", here), nodes.start("--model-dir", there)
+    for node in (first, second):
+        node.wait_for_members(2)
+    for model, cause in (("twins", "differ"), ("unknown", "novel"), ("cut", "cannot be loaded")):
+        status, answer = send(second, "/v1/cluster/load", {"model": model, "min_nodes": 2})
+        assert status == 400 and cause in answer["error"]["message"]
+    wait_for(lambda: not total(first, lambda member: member["memory"]["used"]), "leases to end")
+    assert complete(second, "only-here") == complete(first, "only-here")

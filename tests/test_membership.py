@@ -1,0 +1,84 @@
+import asyncio
+import signal
+from dataclasses import replace
+
+import pytest
+
+from networking import PROTOCOL_VERSION
+from networking.client import Client, Unreachable
+from networking.discovery import Announcement, discovering
+from networking.identity import Identity
+from networking.leads import FORGET_AFTER, Leads
+from networking.proto import peer_pb2 as pb
+from node.home import cluster_key
+from node.process import wait_for
+from tests.nodes import cluster
+
+
+def test_nodes_see_each_other_come_and_go(nodes):
+    first, second, third = nodes.cluster(3)
+    assert len({cluster(node)["self"] for node in (first, second, third)}) == 3
+    links = wait_for(lambda: len(found := cluster(first)["links"]) == 6 and found, "links")
+    assert all(link["rtt_ms"] > 0 for link in links)
+    assert third.stop() == 0
+    assert "Traceback" not in third.log
+    first.wait_for_members(2)
+    second.process.send_signal(signal.SIGSTOP)
+    first.wait_for_members(1)
+    second.process.send_signal(signal.SIGCONT)
+    first.wait_for_members(2)
+
+
+def test_one_known_peer_leads_to_all_without_mdns(nodes, tmp_path):
+    first = nodes.start("--no-mdns")
+    options = ("--no-mdns", "--peer", f"localhost:{first.peer_port}")
+    second = nodes.start(*options)
+    third = nodes.start(*options, "--key", cluster_key(nodes.home), home=tmp_path / "other")
+    for node in (first, second, third):
+        node.wait_for_members(3)
+    assert cluster_key(tmp_path / "other") == cluster_key(nodes.home)
+
+
+def test_open_nodes_join_each_other_and_no_keyed_cluster(nodes, tmp_path):
+    keyed = nodes.start(name="keyed")
+    address = f"127.0.0.1:{keyed.peer_port}"
+    first = nodes.start("--open", "--peer", address, home=tmp_path / "a")
+    nodes.start("--open", home=tmp_path / "b")
+    first.wait_for_members(2)
+    for who in ("'keyed' at 127.0.0.1", address):
+        wait_for(lambda who=who: f"{who}: it has another cluster key" in first.log, "the reason")
+    assert "anyone on this network" in first.log
+    assert len(cluster(keyed)["nodes"]) == 1
+
+
+def test_another_protocol_or_key_is_left_out(nodes):
+    node = nodes.start()
+    address, identity = f"127.0.0.1:{node.peer_port}", Identity(cluster_key(nodes.home))
+    newer = PROTOCOL_VERSION + 1
+
+    async def scenario():
+        own = Announcement("x", "announcer", identity.fingerprint, newer, ("127.0.0.1",), 9)
+        async with discovering(own, own.hosts, lambda _: None):
+            await asyncio.to_thread(wait_for, lambda: "'announcer'" in node.log, "the reason")
+        greeting = pb.Greeting(protocol=newer, name="greeter")
+        reply = await Client(address, identity.credentials()).greet(greeting, 10)
+        assert (reply.protocol, reply.state) == (PROTOCOL_VERSION, b"")
+        # It trusts our authority, so only the node's own check can refuse it.
+        authority = identity.credentials().authority
+        forged = replace(Identity("guess").credentials(), authority=authority)
+        with pytest.raises(Unreachable):
+            await Client(address, forged).greet(greeting, 10)
+
+    asyncio.run(scenario())
+    for who in ("'announcer' at 127.0.0.1", "'greeter'"):
+        assert f"{who}: it speaks protocol version {newer}" in node.log
+    assert len(cluster(node)["nodes"]) == 1
+
+
+def test_leads_back_off_and_only_given_ones_are_kept_for_ever():
+    leads = Leads(["given:1"])
+    leads.mention("n", "heard:1", now=0)
+    assert leads.due([], now=0) == ["given:1", "heard:1"]
+    assert leads.due([], now=0.1) == []
+    assert leads.due(["n"], now=5) == ["given:1"]
+    assert leads.due([], now=5 + FORGET_AFTER) == ["given:1"]
