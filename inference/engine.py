@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from inference.backend import Executor
 from inference.events import Finish, Progress, Token
@@ -32,7 +32,8 @@ class Engine:
         send: Callable[[Packet], None] | None = None,
     ) -> None:
         self._shard, self._executor = shard, executor
-        self._send = send
+        self._send = send or self.receive
+        self._is_split = send is not None
         self._scheduler = Scheduler(pace)
         self._ids = itertools.count()
         self._readers: dict[int, tuple[Sequence, Mailbox[Progress]]] = {}
@@ -69,7 +70,20 @@ class Engine:
         self._wake.set()
 
     async def run(self) -> None:
-        await (self._run_ring(self._send) if self._send else self._run_alone())
+        scheduler = self._scheduler
+        while True:
+            self._wake.clear()
+            unread = await self._land(self._returned.popleft()) if self._returned else None
+            step = scheduler.next_step()
+            if unread and not (step and step.work is Work.DECODE):
+                await self._record(unread, self._executor.submit(self._shard.read, unread))
+                unread = None
+            if step:
+                await self._launch(step, unread)
+            elif not self._returned:
+                if self._is_split:
+                    await look_ahead(self._shard, self._executor)
+                await self._wake.wait()
 
     async def warm_up(self) -> None:
         """Compile the kernels of common steps, and prove the ring."""
@@ -91,53 +105,31 @@ class Engine:
         for sequence in list(self._readers):
             self._remove(sequence, failure)
 
-    async def _run_ring(self, send: Callable[[Packet], None]) -> None:
-        while True:
-            self._wake.clear()
-            if self._returned:
-                packet = self._returned.popleft()
-                await self._finish(packet)
-                self._scheduler.land(packet.step)
-            if step := self._scheduler.next_step():
-                send(await self._begin(step))
-            elif not self._returned:
-                await look_ahead(self._shard, self._executor)
-                await self._wake.wait()
+    async def _land(self, packet: Packet) -> Step | None:
+        """Return the step if its tokens can wait until the next one is under way."""
+        step, submit = packet.step, self._executor.submit
+        submit(self._shard.finish, packet)
+        mid_reply = all(s.has_begun_reply for s in self._scheduler.sequences(step))
+        can_wait = step.work is Work.DECODE and mid_reply and not packet.error
+        if not can_wait:
+            await self._record(step, submit(self._shard.read, step))
+        self._scheduler.land(step)
+        return step if can_wait else None
 
-    async def _run_alone(self) -> None:
-        """Queue each decode step before reading the last one's tokens, to keep the device busy."""
-        unread: Packet | None = None
-        while True:
-            self._wake.clear()
-            step = self._scheduler.next_step()
-            if unread and not (step and step.work is Work.DECODE):
-                await self._finish(unread)
-                unread = None
-            if not step:
-                await self._wake.wait()
-                continue
-            if unread:
-                packet, _ = await asyncio.gather(self._begin(step), self._finish(unread))
-            else:
-                packet = await self._begin(step)
-            sequences = self._scheduler.sequences(step)
-            can_wait = step.work is Work.DECODE and all(s.has_begun_reply for s in sequences)
-            unread = packet if can_wait and not packet.error else None
-            if not unread:
-                await self._finish(packet)
-            self._scheduler.land(step)
-
-    async def _begin(self, step: Step) -> Packet:
+    async def _launch(self, step: Step, unread: Step | None) -> None:
+        """Reading `unread` only behind `step` keeps the device from idling between the two."""
         journals = [sequence.journal for sequence in self._scheduler.sequences(step)]
-        return await self._executor.run(self._shard.begin, step, journals)
+        begun = self._executor.submit(self._shard.begin, step, journals)
+        reading = self._executor.submit(self._shard.read, unread) if unread else None
+        self._send(await begun)
+        if unread and reading:
+            await self._record(unread, reading)
 
-    async def _finish(self, packet: Packet) -> None:
-        step = packet.step
-        try:
-            results = await self._executor.run(self._shard.finish, packet)
-        except Failure as failure:
+    async def _record(self, step: Step, reading: Awaitable[list[list[Token]] | Failure]) -> None:
+        results = await reading
+        if isinstance(results, Failure):
             for row in step.rows:
-                self._remove(row.sequence, failure)
+                self._remove(row.sequence, results)
             return
         for row, tokens in zip(step.rows, results, strict=True):
             if row.sequence in self._readers:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from inference.events import Token
+from inference.failure import Failure
 from inference.request import Journal
 from inference.step import Packet, Step
 
@@ -32,8 +33,11 @@ class LoadedShard(Protocol):
         A whole model's decode step is only set going, so that the next can be queued behind it.
         """
 
-    def finish(self, packet: Packet) -> list[list[Token]]:
-        """Run the output head and sample: each row's tokens. Raises if any stage failed."""
+    def finish(self, packet: Packet) -> None:
+        """Set the output head and sampling going. The rows' next step may begin at once."""
+
+    def read(self, step: Step) -> list[list[Token]] | Failure:
+        """Wait for a finished step: each row's tokens, or what went wrong on any stage."""
 
     def look_ahead(self) -> None:
         """Use the wait for the ring to build the graphs of the likely next steps."""

@@ -16,7 +16,7 @@ class Work(StrEnum):
 class Row:
     sequence: int
     start: int  # Absolute position. Each stage checks it against its cache.
-    # On a ring of one, empty for "the token last sampled", which is still on the device.
+    # Empty for "the token last sampled", which is still on the device.
     tokens: Tokens = ()
 
 

@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten, tree_map
 
 from inference.backend import slots as adapter
 from inference.backend.trace import Unsplittable, Wiring, trace
-from inference.backend.values import Arrays, Unsendable
+from inference.backend.values import Arrays, Unsendable, is_lazy
 from inference.spec import LayerSize, ModelProfile, SharedWeight
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ class Anatomy:
     wiring: Wiring | None  # None for a model that must run whole.
     vocabulary: int
     batches: bool
+    lazy: bool  # Whether a decode step evaluates nothing, and so can be built ahead.
 
 
 def weights_of(module: Any) -> Arrays:
@@ -37,7 +38,7 @@ def dissect(model: Any) -> Anatomy:
     model.update(blanks)
     weights, count = weights_of(model), len(model.layers)
     cache, vocabulary = _prefill(model, 3)
-    batches = _can_batch(model)
+    batches, lazy = _can_batch(model), _decodes_lazily(model)
     model.update(blanks)  # Some forwards replace their weights.
     try:
         wiring = trace(model, weights)
@@ -45,14 +46,20 @@ def dissect(model: Any) -> Anatomy:
         total = sum(weight.nbytes for weight in weights.values())
         layers = (LayerSize(0, *adapter.size_of(cache)), *[LayerSize(0)] * (count - 1))
         profile = ModelProfile(layers, total, (), why_whole=str(reason))
-        return Anatomy(profile, None, vocabulary, batches)
-    return Anatomy(_profile(wiring, weights, cache), wiring, vocabulary, batches)
+        return Anatomy(profile, None, vocabulary, batches, lazy)
+    return Anatomy(_profile(wiring, weights, cache), wiring, vocabulary, batches, lazy)
 
 
 def _prefill(model: Any, length: int) -> tuple[adapter.Slots, int]:
     cache = adapter.make_slots(model)
     logits = model(mx.zeros((1, length), mx.int32), cache=cache)
     return cache, logits.shape[-1]
+
+
+def _decodes_lazily(model: Any) -> bool:
+    tokens = mx.zeros((1, 1), mx.int32) + 1
+    model(tokens, cache=_prefill(model, 2)[0])
+    return is_lazy(tokens)
 
 
 def _can_batch(model: Any) -> bool:

@@ -19,10 +19,14 @@ class Executor:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="mlx", daemon=True).start()
 
-    async def run(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def submit(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+        """Queue `job` now, so that it follows the one before without waiting for the event loop."""
         future: Future[T] = Future()
         self._jobs.put((partial(job, *args, **kwargs), future))
-        return await asyncio.wrap_future(future)
+        return asyncio.wrap_future(future)
+
+    async def run(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self.submit(job, *args, **kwargs)
 
     def _work(self) -> None:
         while True:

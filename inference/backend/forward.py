@@ -15,8 +15,8 @@ from inference.backend.hooks import Layer, intercept
 from inference.backend.slots import Slots, leaves, make_slots
 from inference.backend.trace import Wiring
 
-# Start the device on this many layers while Python builds the next ones' graph.
-LAYERS_PER_LAUNCH = 4
+# The device starts on this many layers while the CPU prepares the next ones.
+LAYERS_PER_LAUNCH = 2
 
 
 class Forward(greenlet):  # type: ignore[misc]
@@ -31,6 +31,7 @@ class Forward(greenlet):  # type: ignore[misc]
     ) -> None:
         super().__init__(partial(model, tokens, cache=cache))
         self.tokens, self.cache, self.eager = tokens, cache, eager
+        self.milestones: list[Any] = []  # Results to launch in turn, unless `eager` has.
         self._receive(received)
         self.result = self.switch()  # The logits, if the model is whole.
 
@@ -38,6 +39,11 @@ class Forward(greenlet):  # type: ignore[misc]
         self._receive(received)
         logits: mx.array = self.switch()
         return logits
+
+    def launch(self) -> None:
+        for milestone in self.milestones:
+            mx.async_eval(milestone)
+        self.milestones.clear()
 
     def abandon(self) -> None:
         self.throw()  # A paused greenlet is never collected.
@@ -55,7 +61,7 @@ class Section:
         self._count = len(model.layers)
         self.is_last = stop == self._count
         self.is_whole = start == 0 and self.is_last
-        self.unused = wiring.unused[stop - 1] if wiring else set()
+        self._wiring = wiring
         self._sources = list(range(len(make_slots(model))))
         self._shadows: list[tuple[int, int]] = []
         if wiring and not self.is_whole:
@@ -67,6 +73,13 @@ class Section:
         """A sequence's cache, with None for slots that repeat another."""
         slots = enumerate(make_slots(self._model))
         return [slot if self._sources[index] == index else None for index, slot in slots]
+
+    def sends(self, path: str) -> bool:
+        """Whether a later stage, or the head's tail, reads this array of our result."""
+        assert self._wiring
+        if self.is_last:
+            return path in self._wiring.tail_reads
+        return path not in self._wiring.unused[self._stop - 1]
 
     def run(self, tokens: mx.array, slots: Slots, received: Any, *, eager: bool) -> Forward:
         """`eager` sets the device to work on the first layers before the last are built."""
@@ -95,8 +108,10 @@ class Section:
         result = layer(*args, **kwargs)
         if index == self._stop - 1:
             forward.parent.switch(result)
-        elif forward.eager and (index - self._start) % LAYERS_PER_LAUNCH == 0:
-            mx.async_eval(result)
+        elif (index - self._start) % LAYERS_PER_LAUNCH == 0:
+            forward.milestones.append(copy.deepcopy(result))
+            if forward.eager:
+                forward.launch()
         return result
 
     def _advance_shadows(self, forward: Forward) -> None:

@@ -48,7 +48,7 @@ def load_model_shard(path: Path, shard: Shard, *, trust_remote_code: bool = Fals
             mx.eval(weight)
         mx.clear_cache()
         section = Section(model, anatomy.wiring, start, stop)
-        return ModelShard(section, anatomy.vocabulary, anatomy.batches)
+        return ModelShard(section, anatomy)
 
 
 def _build(path: Path, dtype: Dtype | None, trust_remote_code: bool) -> Any:

@@ -1,28 +1,21 @@
 """Tokens and a layer's result as raw bytes, in the model's own dtype."""
 
-import io
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import msgpack
 import numpy as np
 
-from inference.backend.values import Arrays, placeholder, put_together, take_apart
+from inference.backend.values import Arrays, is_lazy, placeholder, put_together, take_apart
 
 _DTYPES = {str(dtype): dtype for dtype in vars(mx).values() if isinstance(dtype, mx.Dtype)}
 
 
 class Parcel(NamedTuple):
     layout: bytes  # Structure, shapes and dtypes: the same from one decode step to the next.
-    contents: list[bytes]
-
-    @classmethod
-    def of_tokens(cls, tokens: Sequence[Sequence[int]]) -> "Parcel":
-        array = np.array(tokens, np.int32)
-        layout = msgpack.packb([None, [("tokens", str(mx.int32), array.shape, True)]])
-        return cls(layout, [array.tobytes()])
+    content: bytes
 
     @classmethod
     def from_bytes(cls, packed: bytes) -> "Parcel":
@@ -30,25 +23,24 @@ class Parcel(NamedTuple):
 
 
 class Outlet:
-    """A parcel in the making. `buffers` is what must be computed."""
+    """A parcel in the making. `buffer` is what must be computed."""
 
-    def __init__(self, tokens: mx.array, result: Any, unused: Collection[str]) -> None:
+    def __init__(self, tokens: mx.array, result: Any, sends: Callable[[str], bool]) -> None:
         arrays: Arrays = {"tokens": tokens}
         data = take_apart(result, arrays)
-        sent = {path: a for path, a in arrays.items() if path not in unused and a.size}
+        sent = {path: a for path, a in arrays.items() if a.size and (a is tokens or sends(path))}
         listed = [(path, str(a.dtype), a.shape, path in sent) for path, a in arrays.items()]
         self._layout = msgpack.packb([data, listed])
-        # As bytes, since NumPy has no bfloat16.
-        self.buffers = [array.reshape(-1).view(mx.uint8) for array in sent.values()]
+        # Bytes, since NumPy has no bfloat16; in one piece, since each read costs a transfer.
+        self.buffer = mx.concatenate([array.reshape(-1).view(mx.uint8) for array in sent.values()])
 
     def to_bytes(self) -> bytes:
-        contents = [np.asarray(buffer).tobytes() for buffer in self.buffers]
-        packed: bytes = msgpack.packb(Parcel(self._layout, contents))
+        packed: bytes = msgpack.packb(Parcel(self._layout, np.asarray(self.buffer).tobytes()))
         return packed
 
 
 class Inlet:
-    """A parcel's arrays, on which a graph can be built before their contents arrive."""
+    """A parcel's arrays, on which a graph can be built before their content arrives."""
 
     def __init__(self, layout: bytes) -> None:
         data, listed = msgpack.unpackb(layout)
@@ -66,17 +58,13 @@ class Inlet:
         self.tokens, self.result = arrays["tokens"], put_together(data, arrays)
 
     def fill(self, parcel: Parcel) -> "Inlet":
-        for buffer, content in zip(self._buffers, parcel.contents, strict=True):
+        content = np.frombuffer(parcel.content, np.uint8)
+        ends = np.cumsum([buffer.size for buffer in self._buffers])
+        for buffer, part in zip(self._buffers, np.split(content, ends[:-1]), strict=True):
             # MLX documents that such a view shares the array's memory.
-            np.array(buffer, copy=False)[:] = np.frombuffer(content, np.uint8)
+            np.array(buffer, copy=False).data[:] = part.data
         return self
 
     def was_read(self) -> bool:
         """Whether anything built on these arrays has been evaluated."""
-        return not all(map(_is_lazy, self._views))
-
-
-def _is_lazy(array: mx.array) -> bool:
-    graph = io.StringIO()
-    mx.export_to_dot(graph, array)
-    return "->" in graph.getvalue()
+        return not all(map(is_lazy, self._views))

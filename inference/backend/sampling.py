@@ -64,6 +64,7 @@ class Sampler:
 class Picks:
     """Tokens with their logprobs under the model itself, while the device computes them."""
 
+    logits: mx.array
     tokens: mx.array
     logprobs: mx.array
     alternatives: tuple[mx.array, mx.array] | None
@@ -77,7 +78,11 @@ class Picks:
         if count := min(alternatives, logits.shape[-1]):
             ids = mx.argpartition(-logits, count - 1, axis=-1)[:, :count]
             best = ids, logprobs_of(ids)
-        return cls(tokens, logprobs_of(tokens[:, None]), best)
+        return cls(logits, tokens, logprobs_of(tokens[:, None]), best)
+
+    def launch(self) -> None:
+        mx.async_eval(self.logits)  # The device works on these while the rest is dispatched.
+        mx.async_eval(self.tokens, self.logprobs, self.alternatives)
 
     def read(self, alternatives: Sequence[int]) -> list[Token]:
         """`alternatives` says how many each row wants."""
@@ -118,7 +123,7 @@ def sample(logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[in
 def last_tokens(samplers: Sequence[Sampler], given: Sequence[tuple[int, ...]]) -> mx.array:
     """A step's input: for each row its given tokens, or else the one last sampled."""
     if all(given):
-        return mx.array(given, mx.int32)
+        return mx.array(list(given), mx.int32)
     lasts = [sampler.last for sampler in samplers]
     if lasts[0] and lasts[0][0].size == len(lasts):
         tokens = lasts[0][0]

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from inference.backend.caches import Caches
+from inference.backend.anatomy import Anatomy
 from inference.backend.forward import Forward, Section
-from inference.backend.lookahead import Lookahead
-from inference.backend.parcels import Inlet, Outlet, Parcel
+from inference.backend.parcels import Inlet, Parcel
+from inference.backend.runner import Runner
 from inference.backend.sampling import Picks, Sampler, last_tokens, sample
-from inference.backend.slots import states
 from inference.events import Token
 from inference.failure import Failure, Kind, as_failure
 from inference.request import Journal
@@ -25,10 +24,11 @@ log = logging.getLogger(__name__)
 class _Flight:
     """What this stage has made of a step so far."""
 
+    step: Step
     error: str | None = None
     samplers: list[Sampler] = field(default_factory=list)
-    forward: Forward | None = None
-    hidden: bytes = b""
+    forward: Forward | None = None  # On the head, paused until the ring answers.
+    inlet: Inlet | None = None  # For that answer.
     picks: Picks | None = None
 
     @contextmanager
@@ -40,11 +40,12 @@ class _Flight:
             log.exception("A step failed")
             self.error = as_failure(error).message
 
-    def packet(self, step: Step, *, keep_forward: bool) -> Packet:
-        if not keep_forward:
-            self.drop_forward()
-        hidden, self.hidden = self.hidden, b""
-        return Packet(step, hidden, self.error)
+    def resume(self, inlet: Inlet) -> Picks:
+        """Build the output head's and the sampler's graph."""
+        assert self.forward is not None
+        self.inlet, logits = inlet, self.forward.resume(inlet.result)
+        self.forward, self.picks = None, _pick(self.step, logits, self.samplers)
+        return self.picks
 
     def drop_forward(self) -> None:
         if self.forward is not None:
@@ -53,102 +54,97 @@ class _Flight:
 
 
 class ModelShard:
-    def __init__(self, section: Section, vocabulary: int, batches: bool) -> None:
-        self.vocabulary, self.batches = vocabulary, batches
-        self._section = section
-        self._caches = Caches(section.make_slots)
-        self._lookahead = Lookahead(section)
+    def __init__(self, section: Section, anatomy: Anatomy) -> None:
+        self.vocabulary, self.batches = anatomy.vocabulary, anatomy.batches
+        self._is_whole = section.is_whole
+        self._runner = Runner(section, builds_ahead=anatomy.lazy)
         self._samplers: dict[int, Sampler] = {}
         self._flights: dict[int, _Flight] = {}
+        self._answer_layouts: dict[int, bytes] = {}  # Of decode steps, by number of rows.
 
     @property
     def sequences(self) -> int:
-        return len(self._caches)
+        return len(self._runner.caches)
 
     def forward(self, packet: Packet) -> Packet:
-        step, flight = packet.step, _Flight(packet.error)
-        self._free(step.free)
+        step, flight, hidden = packet.step, _Flight(packet.step, packet.error), b""
+        self._runner.free(step.free)
         if step.rows and not flight.error:
             with flight.guard():
-                self._run_part(step, flight, Parcel.from_bytes(packet.hidden))
-        return flight.packet(step, keep_forward=False)
+                hidden = self._runner.run_on_parcel(step, Parcel.from_bytes(packet.hidden))
+        return Packet(step, hidden, flight.error)
 
     def begin(self, step: Step, journals: Sequence[Journal]) -> Packet:
-        flight = self._flights[step.id] = _Flight()
-        self._free(step.free)
-        with flight.guard():
-            for row, journal in zip(step.rows, journals, strict=True):
-                if row.sequence not in self._samplers:
-                    self._samplers[row.sequence] = Sampler(journal, self.vocabulary)
-                flight.samplers.append(self._samplers[row.sequence])
-            tokens = [row.tokens for row in step.rows]
-            if tokens and self._section.is_whole:
-                self._run_whole(step, flight, last_tokens(flight.samplers, tokens))
-            elif tokens:
-                self._run_part(step, flight, Parcel.of_tokens(tokens))
-        return flight.packet(step, keep_forward=step.work is not Work.PREFILL)
+        flight, hidden = self._flights.setdefault(step.id, _Flight(step)), b""
+        self._runner.free(step.free)
+        for sequence in step.free:
+            self._samplers.pop(sequence, None)
+        if step.rows:
+            with flight.guard():
+                hidden = self._run_front(flight, journals)
+        if step.work is Work.PREFILL:
+            flight.drop_forward()
+        return Packet(step, hidden, flight.error)
 
-    def finish(self, packet: Packet) -> list[list[Token]]:
-        step, flight = packet.step, self._flights.pop(packet.step.id)
-        flight.error = packet.error
-        tokens: list[list[Token]] = [[] for _ in step.rows]
-        with flight.guard():
-            if flight.forward is not None and not flight.error:
+    def finish(self, packet: Packet) -> None:
+        step, flight = packet.step, self._flights[packet.step.id]
+        flight.error = flight.error or packet.error
+        if packet.hidden and not flight.error:
+            with flight.guard():
                 parcel = Parcel.from_bytes(packet.hidden)
-                logits = flight.forward.resume(Inlet(parcel.layout).fill(parcel).result)
-                flight.picks = _pick(step, logits, flight.samplers)
-            if flight.picks:
-                tokens = _read(step, flight.picks, flight.samplers)
+                inlet = (flight.inlet or Inlet(parcel.layout)).fill(parcel)
+                (flight.picks or flight.resume(inlet)).launch()
+                if step.work is Work.DECODE:
+                    self._answer_layouts[len(step.rows)] = parcel.layout
         flight.drop_forward()
+
+    def read(self, step: Step) -> list[list[Token]] | Failure:
+        flight = self._flights.pop(step.id)
+        tokens: list[list[Token]] = [[] for _ in step.rows]
+        if flight.picks and not flight.error:
+            with flight.guard():
+                tokens = _read(step, flight.picks, flight.samplers)
         if flight.error:
-            raise Failure(Kind.INTERNAL, f"The model failed on this request: {flight.error}")
+            return Failure(Kind.INTERNAL, f"The model failed on this request: {flight.error}")
         return tokens
 
     def look_ahead(self) -> None:
-        with _Flight().guard():
-            self._lookahead.build()
+        """The head builds each decode step's tail, and on its tokens the next step's front."""
+        runner = self._runner
+        for flight in self._flights.values():
+            layout = self._answer_layouts.get(len(flight.step.rows))
+            waiting = flight.forward is not None and flight.step.work is Work.DECODE
+            if waiting and layout and runner.builds_ahead:
+                with flight.guard():
+                    inlet = Inlet(layout)
+                    runner.build_on_tokens(flight.step, flight.resume(inlet).tokens[:, None])
+                    if inlet.was_read():
+                        runner.builds_ahead = False
+                        raise RuntimeError("it began to evaluate mid-forward; ask again")
+        runner.build_on_inlets()
 
     def close(self) -> None:
         for flight in self._flights.values():
             flight.drop_forward()
-        self._lookahead.close()
-        del self._flights, self._samplers, self._caches, self._lookahead, self._section
+        self._runner.close()
+        del self._flights, self._samplers, self._runner
 
-    def _free(self, sequences: Sequence[int]) -> None:
-        self._caches.free(sequences)
-        self._lookahead.discard(sequences)
-        for sequence in sequences:
-            self._samplers.pop(sequence, None)
-
-    def _run_whole(self, step: Step, flight: _Flight, tokens: mx.array) -> None:
-        slots = self._caches.advance(step.rows, tokens.shape[1])
-        logits = self._section.run(tokens, slots, None, eager=False).result
-        if step.work is Work.PREFILL:
-            mx.eval(states(slots))
-        else:
-            flight.picks = _pick(step, logits, flight.samplers, states(slots))
-
-    def _run_part(self, step: Step, flight: _Flight, parcel: Parcel) -> None:
-        section, outlet = self._section, None
-        if built := self._lookahead.claim(step, parcel.layout):
-            flight.forward, outlet = built.forward, built.outlet
-            slots = self._caches.advance(step.rows, 1)
-            slots[:] = built.slots
-            built.inlet.fill(parcel)
-        else:
-            inlet = Inlet(parcel.layout).fill(parcel)
-            slots = self._caches.advance(step.rows, inlet.tokens.shape[1])
-            flight.forward = section.run(inlet.tokens, slots, inlet.result, eager=True)
-            if not (step.work is Work.PREFILL and section.is_last):
-                outlet = Outlet(inlet.tokens, flight.forward.result, section.unused)
-        # Cache state that no result depends on would otherwise pile up as a lazy graph.
-        mx.eval(outlet and outlet.buffers, states(slots))
-        flight.hidden = outlet.to_bytes() if outlet else b""
-        self._lookahead.expect_after(step, parcel.layout, slots)
+    def _run_front(self, flight: _Flight, journals: Sequence[Journal]) -> bytes:
+        step, hidden = flight.step, b""
+        for row, journal in zip(step.rows, journals, strict=True):
+            if row.sequence not in self._samplers:
+                self._samplers[row.sequence] = Sampler(journal, self.vocabulary)
+            flight.samplers.append(self._samplers[row.sequence])
+        tokens = last_tokens(flight.samplers, [row.tokens for row in step.rows])
+        if not self._is_whole:
+            flight.forward, hidden = self._runner.run_on_tokens(step, tokens)
+        elif (logits := self._runner.run_whole(step, tokens)) is not None:
+            flight.picks = _pick(step, logits, flight.samplers)
+            flight.picks.launch()
+        return hidden
 
 
-def _pick(step: Step, logits: mx.array, samplers: list[Sampler], also: object = None) -> Picks:
-    """Set the device to work on the step's tokens, and `also`."""
+def _pick(step: Step, logits: mx.array, samplers: list[Sampler]) -> Picks:
     if step.work is Work.SCORE:
         (row,), journal = step.rows, samplers[0].journal
         following = (journal.prompt + journal.reply)[row.start + 1 :][: len(row.tokens)]
@@ -156,9 +152,7 @@ def _pick(step: Step, logits: mx.array, samplers: list[Sampler], also: object = 
     else:
         logits = logits[:, -1].astype(mx.float32)
         tokens = sample(logits, samplers, [row.start + 1 for row in step.rows])
-    picks = Picks.of(logits, tokens, max(sampler.journal.alternatives for sampler in samplers))
-    mx.async_eval(picks.tokens, picks.logprobs, picks.alternatives, also)
-    return picks
+    return Picks.of(logits, tokens, max(sampler.journal.alternatives for sampler in samplers))
 
 
 def _read(step: Step, picks: Picks, samplers: list[Sampler]) -> list[list[Token]]:

@@ -44,6 +44,7 @@ class Wiring:
     outside: set[str]  # Weights in no layer. The head has them all.
     borrowed: list[set[str]]  # Per layer: the outside weights that it uses.
     unused: list[set[str]]  # Per layer: arrays in its result that nothing reads.
+    tail_reads: set[str]  # Arrays in the last layer's result that the logits come from.
     slots: list[set[int]]  # Per layer: the cache slots that it is handed.
     slot_kinds: list[str]  # Slots of one kind give the same masks and offsets.
     counting: list[list[int]]  # Per slot: its parts that count the tokens.
@@ -82,7 +83,9 @@ class _Tracer:
         logits = self._model(mx.zeros((1, length), mx.int32), cache=self._cache)
         if self._called != list(range(self._count)):
             raise Unsplittable("its forward does not call each layer once, in order")
-        self._uses[-1] |= self._reached(logits)
+        used = self._reached(logits)
+        last = {label for label, _ in self._marks if _is_from(label, self._count - 1)}
+        self._uses[-1] |= used if used & last else used | last  # As for a layer that evaluates.
 
     def _watch(self, index: int, layer: Layer, *args: Any, **kwargs: Any) -> Any:
         self._called.append(index)
@@ -93,7 +96,7 @@ class _Tracer:
         data = take_apart(layer(*args, **kwargs), arrays)
         used = self._reached((arrays, states([self._cache[slot] for slot in slots])))
         # Evaluating mid-forward erases the graph; then assume that every argument was used.
-        intact = any(isinstance(label, _Result) and label.layer == index - 1 for label in used)
+        intact = any(_is_from(label, index - 1) for label in used)
         self._uses[index] |= used if intact else used | offered
         fresh = {path: mx.zeros(array.shape, array.dtype) for path, array in arrays.items()}
         # Copies, because `x += y` rebinds the original.
@@ -132,6 +135,7 @@ class _Tracer:
             outside=self._outside,
             borrowed=[self._outside.intersection(used) for used in uses[:-1]],
             unused=unused,
+            tail_reads={label.path for label in uses[-1] if isinstance(label, _Result)},
             slots=self._slots,
             slot_kinds=[repr([_kind(part) for part in leaves(slot)]) for slot in self._cache],
             counting=[_counting_parts(slot) for slot in self._cache],
@@ -151,6 +155,10 @@ class _Tracer:
         if self._count in illegal or not cuts:
             raise Unsplittable("more than one layer's result would have to cross any cut")
         return cuts
+
+
+def _is_from(label: _Label, layer: int) -> bool:
+    return isinstance(label, _Result) and label.layer == layer
 
 
 def _kind(part: Any) -> tuple[str, dict[str, int]]:

@@ -1,5 +1,6 @@
 """A layer's result, whatever its shape, taken apart into plain data and arrays."""
 
+import io
 import math
 import sys
 from typing import Any
@@ -53,6 +54,12 @@ def put_together(data: Any, arrays: Arrays) -> Any:
 
 def is_float(array: mx.array) -> bool:
     return bool(mx.issubdtype(array.dtype, mx.floating))
+
+
+def is_lazy(array: mx.array) -> bool:
+    graph = io.StringIO()
+    mx.export_to_dot(graph, array)
+    return "->" in graph.getvalue()
 
 
 def placeholder(shape: Any, dtype: mx.Dtype) -> mx.array:

@@ -1,0 +1,144 @@
+"""Runs steps through this stage's layers, and builds decode steps' graphs before they arrive.
+
+Building a graph takes about as long as running it, and a stage has time for that while the
+others work. It bets that the same rows come back one position on, and builds on a copy of their
+cache, so a lost bet costs nothing else. Copying an MLX array copies no data.
+"""
+
+import copy
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from inference.backend.caches import Caches
+from inference.backend.forward import Forward, Section
+from inference.backend.parcels import Inlet, Outlet, Parcel
+from inference.backend.slots import Slots, states
+from inference.step import Step, Work
+
+log = logging.getLogger(__name__)
+
+_Sequences = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Graph:
+    slots: Slots
+    forward: Forward
+    outlet: Outlet | None
+    inlet: Inlet | None = None
+
+
+@dataclass
+class _Bet:
+    """On the next step of some sequences."""
+
+    slots: Slots
+    layout: bytes  # Of the parcel expected; empty on the head.
+    graph: _Graph | None = None
+
+
+class Runner:
+    def __init__(self, section: Section, *, builds_ahead: bool) -> None:
+        self.caches = Caches(section.make_slots)
+        self.builds_ahead = builds_ahead
+        self._section = section
+        self._bets: dict[_Sequences, _Bet] = {}
+        self._last_layouts: dict[int, bytes] = {}  # By number of rows.
+
+    def free(self, sequences: Iterable[int]) -> None:
+        self.caches.free(sequences)
+        self._withdraw(sequences)
+
+    def close(self) -> None:
+        self._withdraw([sequence for sequences in self._bets for sequence in sequences])
+
+    def run_whole(self, step: Step, tokens: mx.array) -> mx.array | None:
+        """The logits, under way; None after a prefill."""
+        slots = self.caches.advance(step.rows, tokens.shape[1])
+        logits: mx.array = self._section.run(tokens, slots, None, eager=False).result
+        if step.work is Work.PREFILL:
+            mx.eval(states(slots))
+            return None
+        mx.async_eval(logits, states(slots))
+        return logits
+
+    def run_on_tokens(self, step: Step, tokens: mx.array) -> tuple[Forward, bytes]:
+        """On the head: the paused forward, and the parcel to send."""
+        graph = self._claim(step, b"") or self._build(step, tokens)
+        return graph.forward, self._evaluate(step, graph, b"")
+
+    def run_on_parcel(self, step: Step, parcel: Parcel) -> bytes:
+        if (graph := self._claim(step, parcel.layout)) and graph.inlet:
+            graph.inlet.fill(parcel)
+        else:
+            inlet = Inlet(parcel.layout).fill(parcel)
+            graph = self._build(step, inlet.tokens, inlet.result)
+            graph.forward.abandon()
+        return self._evaluate(step, graph, parcel.layout)
+
+    def build_on_tokens(self, step: Step, tokens: mx.array) -> None:
+        """On the head: build the step after `step`, on the tokens that it will give."""
+        if bet := self._bets.get(_sequences(step)):
+            bet.graph = self._build_ahead(bet, tokens)
+
+    def build_on_inlets(self) -> None:
+        for bet in self._bets.values():
+            if bet.layout and not bet.graph and self.builds_ahead:
+                try:
+                    inlet = Inlet(bet.layout)
+                    graph = self._build_ahead(bet, inlet.tokens, inlet)
+                except Exception:  # The step itself will fail in the same way, and be reported.
+                    log.debug("Building ahead failed", exc_info=True)
+                    continue
+                graph.forward.abandon()
+                self.builds_ahead = not inlet.was_read()  # If so, it has computed on zeros.
+                bet.graph = graph if self.builds_ahead else None
+
+    def _claim(self, step: Step, layout: bytes) -> _Graph | None:
+        bet = self._bets.get(_sequences(step))
+        if not (bet and bet.graph and bet.layout == layout and step.work is Work.DECODE):
+            self._withdraw(_sequences(step))
+            return None
+        slots = self.caches.advance(step.rows, 1)
+        del self._bets[_sequences(step)]
+        slots[:] = bet.graph.slots  # With the old arrays gone, the cache is updated in place.
+        return _Graph(slots, bet.graph.forward, bet.graph.outlet, bet.graph.inlet)
+
+    def _build(self, step: Step, tokens: mx.array, received: object = None) -> _Graph:
+        section, slots = self._section, self.caches.advance(step.rows, tokens.shape[1])
+        forward = section.run(tokens, slots, received, eager=True)
+        if step.work is Work.PREFILL and section.is_last:
+            return _Graph(slots, forward, None)
+        return _Graph(slots, forward, Outlet(tokens, forward.result, section.sends))
+
+    def _build_ahead(self, bet: _Bet, tokens: mx.array, inlet: Inlet | None = None) -> _Graph:
+        slots = copy.deepcopy(bet.slots)
+        forward = self._section.run(tokens, slots, inlet and inlet.result, eager=False)
+        return _Graph(slots, forward, Outlet(tokens, forward.result, self._section.sends), inlet)
+
+    def _evaluate(self, step: Step, graph: _Graph, layout: bytes) -> bytes:
+        try:
+            graph.forward.launch()
+            # Cache state that no result depends on would otherwise pile up as a lazy graph.
+            mx.eval(graph.outlet and graph.outlet.buffer, states(graph.slots))
+        except Exception:
+            graph.forward.abandon()
+            raise
+        if step.work is Work.DECODE:
+            if self._last_layouts.get(len(step.rows), layout) == layout:
+                self._bets[_sequences(step)] = _Bet(graph.slots, layout)
+            self._last_layouts[len(step.rows)] = layout
+        return graph.outlet.to_bytes() if graph.outlet else b""
+
+    def _withdraw(self, sequences: Iterable[int]) -> None:
+        gone = set(sequences)
+        for key in [key for key in self._bets if gone.intersection(key)]:
+            if graph := self._bets.pop(key).graph:
+                graph.forward.abandon()
+
+
+def _sequences(step: Step) -> _Sequences:
+    return tuple(row.sequence for row in step.rows)
