@@ -24,7 +24,6 @@ from node.cluster.messages import NodeState
 from node.cluster.services import Services
 from node.cluster.view import ClusterView
 from node.config import Config, UsageError
-from node.weights.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +99,7 @@ async def _services(config: Config, membership: Membership) -> Services:
         dtype=config.dtype,
         default_model=config.model,
     )
-    services = Services(ClusterView(state, membership), backend, Catalog(config.model_dirs))
+    services = Services(config, ClusterView(state, membership), backend)
     await services.library.rescan()
     return services
 

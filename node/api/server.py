@@ -7,9 +7,9 @@ from contextlib import ExitStack, asynccontextmanager
 
 from aiohttp import web
 
-from node.api import cluster, generation, models
 from node.api.access import ACCESS, Access, add_cors_headers, guard
 from node.api.http import MAX_BODY_BYTES, SERVICES, errors_as_json
+from node.api.routes import all_routes
 from node.cluster.services import Services
 from node.config import DEFAULT_PORT, UsageError
 
@@ -20,7 +20,7 @@ def make_app(services: Services, access: Access) -> web.Application:
     app = web.Application(middlewares=[errors_as_json, guard], client_max_size=MAX_BODY_BYTES)
     app[SERVICES], app[ACCESS] = services, access
     app.on_response_prepare.append(add_cors_headers)
-    app.add_routes([*cluster.routes, *models.routes, *generation.routes])
+    app.add_routes(all_routes())
     return app
 
 

@@ -15,6 +15,7 @@ from inference.text.transcript import Transcript
 from node.cluster import messages
 from node.cluster.library import Library
 from node.cluster.messages import Generate
+from node.cluster.naming import Naming
 from node.cluster.placer import ATTEMPTS, RETRY_SECONDS, Placer
 from node.cluster.rpc import Rpc
 
@@ -89,12 +90,13 @@ class Reply:
 
 
 class Ingress:
-    def __init__(self, rpc: Rpc, library: Library, placer: Placer) -> None:
+    def __init__(self, rpc: Rpc, library: Library, naming: Naming, placer: Placer) -> None:
+        self._naming = naming
         self.rpc, self.placer, self._library = rpc, placer, library
 
     async def open(self, request: Request) -> Reply:
         """Raises what can be known before the first token; bad input before any loading."""
-        model = self._library.resolve(request.model)
+        model = self._naming.resolve(request.model)
         text = await self._library.text(model)
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         journals = await asyncio.to_thread(text.journals, request, seed)

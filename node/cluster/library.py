@@ -3,54 +3,72 @@
 import asyncio
 import difflib
 import tempfile
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from pathlib import Path
 
 from inference.backend.gateway import Backend
 from inference.failure import Failure, Kind
+from inference.spec import Dtype, ModelProfile, PipelineSpec, Shard
 from inference.text.card import read_card
 from inference.text.prompts import TextModel
 from networking.hub import is_repo_id
-from node.cluster import messages
+from node.cluster.codec import Method
 from node.cluster.lifetime import SingleFlight
-from node.cluster.messages import File, NodeState
+from node.cluster.messages import NodeState
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
+from node.config import Config
 from node.weights import files
 from node.weights.catalog import Catalog
+from node.weights.inventory import Inventory
 
 TOKENIZERS_KEPT = 8
+RESCAN_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Described:
+    fingerprint: str
+    dtype: Dtype | None
+    profile: ModelProfile
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    content: bytes
+
+
+SMALL_FILES = Method[str, File]("small_files", str, File)
 
 
 class Library:
-    def __init__(self, catalog: Catalog, view: ClusterView, rpc: Rpc, backend: Backend) -> None:
-        self._catalog, self._view, self._rpc, self._backend = catalog, view, rpc, backend
+    def __init__(self, config: Config, view: ClusterView, rpc: Rpc, backend: Backend) -> None:
+        self._view, self._rpc, self._backend = view, rpc, backend
+        self._catalog = Catalog(config.model_dirs)
         self._texts: dict[str, TextModel] = {}  # Least recently used first.
         self._reading = SingleFlight[TextModel]()
-        rpc.serve_stream(messages.SMALL_FILES, self._small_files)
+        rpc.serve_stream(SMALL_FILES, self._small_files)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(RESCAN_SECONDS)
+            await self.rescan()
 
     def ids(self) -> list[str]:
-        return sorted({model for node in self._view.nodes.values() for model in node.models})
-
-    def resolve(self, model: str | None) -> str:
-        """The id to use for the one that a client gave, if it gave any."""
-        if model and model.strip():
-            return model.strip()
-        defaults = [node.default_model for node in self._view.nodes.values() if node.default_model]
-        loaded = sorted({placement.spec.model for placement in self._view.placements()})
-        if defaults or len(loaded) == 1:
-            return (defaults or loaded)[0]
-        message = "model: name one (see /v1/models), or start the node with --model."
-        raise Failure(Kind.INVALID, message, "model")
+        return sorted(
+            {model for node in self._view.nodes.values() for model in node.inventory.models}
+        )
 
     def sources(self, model: str) -> list[NodeState]:
         """The nodes that have the model's weights or can download them."""
         nodes = self._view.nodes.values()
-        return [node for node in nodes if model in node.models or is_repo_id(model)]
+        return [node for node in nodes if model in node.inventory.models or is_repo_id(model)]
 
     async def rescan(self) -> None:
-        self._view.update(models=tuple(await asyncio.to_thread(self._catalog.ids)))
+        self._view.update(inventory=Inventory(tuple(await asyncio.to_thread(self._catalog.ids))))
 
     async def text(self, model: str) -> TextModel:
         text = self._texts.pop(model, None) or await self._reading.run(
@@ -61,13 +79,25 @@ class Library:
             del self._texts[stale]
         return text
 
-    async def weights(self, model: str, fingerprint: str | None = None) -> Path:
+    async def describe(self, model: str) -> Described:
+        folder = await self._weights(model)
+        card = await asyncio.to_thread(read_card, folder)
+        dtype = _dtype([self._view.own, *self.sources(model)], card.quantized)
+        profile = await self._backend.profile(folder, dtype)
+        return Described(await asyncio.to_thread(files.fingerprint, folder), dtype, profile)
+
+    async def shard_folder(self, spec: PipelineSpec, shard: Shard) -> Path:
+        """A folder from which `shard` can be loaded."""
+        folder = await self._weights(spec.model)
+        if spec.fingerprint != await asyncio.to_thread(files.fingerprint, folder):
+            where = self._view.own.name
+            raise files.unusable(f"The files of {spec.model!r} on {where!r} differ from others'.")
+        return folder
+
+    async def _weights(self, model: str) -> Path:
         folder = await asyncio.to_thread(self._catalog.folder, model, weights=True)
         if not folder:
             raise self.not_found(model)
-        if fingerprint and fingerprint != await asyncio.to_thread(files.fingerprint, folder):
-            where = self._view.own.name
-            raise files.unusable(f"The files of {model!r} on {where!r} differ from other nodes'.")
         return folder
 
     def not_found(self, model: str) -> Failure:
@@ -81,7 +111,9 @@ class Library:
 
     async def _read_text(self, model: str) -> TextModel:
         await self.rescan()
-        holder = next((n.id for n in self._view.nodes.values() if model in n.models), None)
+        holder = next(
+            (n.id for n in self._view.nodes.values() if model in n.inventory.models), None
+        )
         if holder not in (None, self._view.own.id):
             return await self._borrow_text(model, holder)
         folder = await asyncio.to_thread(self._catalog.folder, model, weights=False)
@@ -91,7 +123,7 @@ class Library:
 
     async def _borrow_text(self, model: str, holder: str) -> TextModel:
         with tempfile.TemporaryDirectory() as scratch:
-            async with aclosing(self._rpc.stream(holder, messages.SMALL_FILES, model)) as sent:
+            async with aclosing(self._rpc.stream(holder, SMALL_FILES, model)) as sent:
                 async for file in sent:
                     if files.small_files([file.name]):
                         await asyncio.to_thread(Path(scratch, file.name).write_bytes, file.content)
@@ -103,9 +135,15 @@ class Library:
 
     async def _small_files(self, model: str) -> AsyncGenerator[File]:
         folder = None
-        if model in self._view.own.models:
+        if model in self._view.own.inventory.models:
             folder = await asyncio.to_thread(self._catalog.folder, model, weights=False)
         if not folder:
             raise self.not_found(model)
         for name in files.small_files(files.names_in(folder)):
             yield File(name, await asyncio.to_thread((folder / name).read_bytes))
+
+
+def _dtype(nodes: Sequence[NodeState], quantized: bool) -> Dtype | None:
+    chosen = next((node.dtype for node in nodes if node.dtype), None)
+    on_cpus = all(node.device.kind == "cpu" for node in nodes)
+    return chosen or ("float32" if on_cpus and not quantized else None)

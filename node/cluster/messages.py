@@ -8,6 +8,7 @@ from inference.request import Journal
 from inference.spec import Device, Dtype, MemoryUse, PipelineSpec
 from inference.step import Packet
 from node.cluster.codec import Method
+from node.weights.inventory import Inventory
 
 
 class Phase(StrEnum):
@@ -41,7 +42,7 @@ class NodeState:
     min_nodes: int = 1
     dtype: Dtype | None = None
     default_model: str | None = None
-    models: tuple[str, ...] = ()  # Whose weights it has.
+    inventory: Inventory = field(default_factory=Inventory)
     leases: tuple[Lease, ...] = ()
     placements: tuple[Placement, ...] = ()  # Of which it is the head.
     memory: MemoryUse = field(default_factory=MemoryUse)
@@ -65,12 +66,6 @@ class Generate:
     journal: Journal
 
 
-@dataclass(frozen=True)
-class File:
-    name: str
-    content: bytes
-
-
 # To a placer. Answers once the pipeline is ready.
 PLACE = Method[PlaceModel, PipelineSpec]("place", PlaceModel, PipelineSpec)
 
@@ -85,6 +80,3 @@ RESERVE = Method[PipelineSpec, None]("reserve", PipelineSpec, None)
 LOAD = Method[str, None]("load", str, None)
 PACKETS = Method[str, Packet]("packets", str, Packet)  # One edge of the ring.
 RELEASE = Method[str, None]("release", str, None)
-
-# To a node that has the model with this id.
-SMALL_FILES = Method[str, File]("small_files", str, File)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from inference.backend.gateway import Backend
 from inference.failure import Failure, Kind
-from inference.spec import Dtype, ModelProfile, PipelineSpec, StageSpec
+from inference.spec import ModelProfile, PipelineSpec, StageSpec
 from inference.tasks import together
-from inference.text.card import read_card
 from node.cluster import messages
 from node.cluster.library import Library
 from node.cluster.lifetime import SingleFlight
@@ -18,7 +17,6 @@ from node.cluster.stages import release_everywhere
 from node.cluster.view import ClusterView
 from node.config import format_size
 from node.policy.placement import Candidate, place, placer_of, stage_bytes
-from node.weights import files
 
 ATTEMPTS = 4
 RETRY_SECONDS = 0.25
@@ -60,11 +58,8 @@ class Placer:
     async def _plan(self, ask: PlaceModel) -> PipelineSpec:
         if adopted := await self._adopt(ask.model):
             return adopted
-        folder = await self._library.weights(ask.model)
-        card = await asyncio.to_thread(read_card, folder)
-        dtype = _dtype([self._view.own, *self._library.sources(ask.model)], card.quantized)
-        profile = await self._backend.profile(folder, dtype)
-        fingerprint = await asyncio.to_thread(files.fingerprint, folder)
+        described = await self._library.describe(ask.model)
+        fingerprint, dtype, profile = described.fingerprint, described.dtype, described.profile
         if adopted := await self._adopt(ask.model):  # Minutes may have passed.
             return adopted
         nodes = {node.id: node for node in self._library.sources(ask.model)}
@@ -96,12 +91,6 @@ class Placer:
         except Failure:
             await release_everywhere(self._rpc, spec)
             raise
-
-
-def _dtype(nodes: Sequence[NodeState], quantized: bool) -> Dtype | None:
-    chosen = next((node.dtype for node in nodes if node.dtype), None)
-    on_cpus = all(node.device.kind == "cpu" for node in nodes)
-    return chosen or ("float32" if on_cpus and not quantized else None)
 
 
 def _device_of(node: NodeState) -> str:

@@ -9,45 +9,41 @@ from inference.tasks import race, together
 from node.cluster.heads import Heads
 from node.cluster.ingress import Ingress
 from node.cluster.library import Library
+from node.cluster.naming import Naming
 from node.cluster.placer import Placer
 from node.cluster.rpc import Rpc
 from node.cluster.stages import Stages
 from node.cluster.view import ClusterView
-from node.weights.catalog import Catalog
+from node.config import Config
 
 log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 1.0
-RESCAN_SECONDS = 5.0
 
 
 class Services:
-    def __init__(self, view: ClusterView, backend: Backend, catalog: Catalog) -> None:
-        self.view, self._backend = view, backend
+    def __init__(self, config: Config, view: ClusterView, backend: Backend) -> None:
+        self.config, self.view, self.backend = config, view, backend
         self.rpc = Rpc(view)
-        self.library = Library(catalog, view, self.rpc, backend)
+        self.library = Library(config, view, self.rpc, backend)
+        self.naming = Naming(view)
         self.stages = Stages(view, self.rpc, backend, self.library)
         self.heads = Heads(self.stages)
         self.placer = Placer(view, self.rpc, backend, self.library)
-        self.ingress = Ingress(self.rpc, self.library, self.placer)
+        self.ingress = Ingress(self.rpc, self.library, self.naming, self.placer)
 
     async def run(self) -> None:
-        await together(self._report(), self._rescan(), self._preload())
+        await together(self._report(), self.library.run(), self._preload())
 
     async def _report(self) -> None:
         while True:
-            memory = await self._backend.memory_use()
+            memory = await self.backend.memory_use()
             members = self.view.membership.members.values()
             rtt_ms = {member.id: round(member.rtt * 1000, 2) for member in members if member.rtt}
             self.view.update(
                 urgent=False, memory=memory, sequences=self.stages.sequences, rtt_ms=rtt_ms
             )
             await race(asyncio.sleep(REPORT_SECONDS), self._members_change())
-
-    async def _rescan(self) -> None:
-        while True:
-            await asyncio.sleep(RESCAN_SECONDS)
-            await self.library.rescan()
 
     async def _preload(self) -> None:
         own = self.view.own

@@ -50,8 +50,9 @@ class HeldStage:
     async def _work(self) -> None:
         await self._wanted.wait()
         backend, stage = self._owner.backend, self.spec.stages[self._index]
-        folder = await self._owner.library.weights(self.spec.model, self.spec.fingerprint)
-        self.shard = await backend.load(folder, Shard(stage.start, stage.stop, self.spec.dtype))
+        shard = Shard(stage.start, stage.stop, self.spec.dtype)
+        folder = await self._owner.library.shard_folder(self.spec, shard)
+        self.shard = await backend.load(folder, shard)
         self._loaded.set()
         if self._index == 0:
             await asyncio.Future()  # The engine drives the head's shard.

@@ -35,7 +35,7 @@ async def show_cluster(request: web.Request) -> web.Response:
 @routes.post("/v1/cluster/load")
 async def load(request: web.Request) -> web.Response:
     body, services = LoadBody.parse(await read_json(request)), request.app[SERVICES]
-    model = services.library.resolve(body.model)
+    model = services.naming.resolve(body.model)
     await services.library.text(model)
     spec = await services.placer.pipeline(model, body.min_nodes)
     return web.json_response(_placement(Placement(spec, Phase.READY)))
@@ -44,7 +44,7 @@ async def load(request: web.Request) -> web.Response:
 @routes.post("/v1/cluster/unload")
 async def unload(request: web.Request) -> web.Response:
     body, services = UnloadBody.parse(await read_json(request)), request.app[SERVICES]
-    model = services.library.resolve(body.model)
+    model = services.naming.resolve(body.model)
     was_loaded = await services.placer.unload(model)
     if not was_loaded and model not in services.library.ids():
         raise services.library.not_found(model)

@@ -50,7 +50,7 @@ async def tokenize(request: web.Request) -> web.Response:
     body, library = TokenizeBody.parse(await read_json(request)), request.app[SERVICES].library
     if (body.prompt is None) == (body.messages is None):
         raise Failure(Kind.INVALID, "prompt: give either it or messages.", "prompt")
-    text = await library.text(library.resolve(body.model))
+    text = await library.text(request.app[SERVICES].naming.resolve(body.model))
     if body.messages:
         tokens = await asyncio.to_thread(text.encode, chat_of(body.messages))
     else:
@@ -65,7 +65,7 @@ async def tokenize(request: web.Request) -> web.Response:
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
     body, library = DetokenizeBody.parse(await read_json(request)), request.app[SERVICES].library
-    text = await library.text(library.resolve(body.model))
+    text = await library.text(request.app[SERVICES].naming.resolve(body.model))
     text.check_ids(body.tokens, "tokens")
     decoded = await asyncio.to_thread(text.tokenizer.decode, body.tokens)
     # vLLM's clients read the first, llama.cpp's the second.
