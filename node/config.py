@@ -36,6 +36,10 @@ class Config:
     min_nodes: int = 1
     dtype: Dtype | None = None
     trust_remote_code: bool = False
+    wire: bool = True  # Keep weights in physical memory, on Metal.
+    ttl: float | None = None  # Seconds after which an idle model is unloaded.
+    download: bool = True  # Whether a client's request may download a model.
+    allow_image_urls: bool = False
 
 
 def parse_size(text: str) -> int:

@@ -11,7 +11,10 @@ from aiohttp.typedefs import Handler
 
 from inference.failure import Failure, Kind
 
-PUBLIC_PATHS = frozenset({"/health"})
+
+def is_public(path: str) -> bool:
+    """The viewer's files hold no data, and its page must load before it can ask for the key."""
+    return path in ("/", "/health") or path.startswith("/viewer/")
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         access.check_origin(headers["Origin"], request.host)
         if request.method == "OPTIONS":  # A preflight never carries the key.
             return _preflight(request)
-    if request.path not in PUBLIC_PATHS:
+    if not is_public(request.path):
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
         offered = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key")]
         access.check_key([key for key in offered if key], request.remote or "")

@@ -1,5 +1,6 @@
 """What commands share."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,12 @@ def option(flag: str, about: str, **settings: Any) -> Any:
 
 
 Home = Annotated[Path, option("--home", "Where the key, settings and caches are.", metavar="DIR")]
+
+
+def checked_ttl(seconds: float | None) -> float | None:
+    if seconds is not None and not 0 <= seconds < math.inf:
+        raise UsageError(f"--ttl takes a number of seconds, like 300, not {seconds:g}.")
+    return seconds
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 from inference.spec import Dtype
-from node.cli.common import Home, option, plain_errors
+from node.cli.common import Home, checked_ttl, option, plain_errors
 from node.config import DEFAULT_HOME, Config, UsageError, parse_peer, parse_size
 
 _PORT = {"min": 0, "max": 65535, "metavar": "PORT"}
@@ -58,6 +58,18 @@ def start(
     trust_remote_code: Annotated[
         bool, option("--trust-remote-code", "Run code in local models' folders.")
     ] = False,
+    no_wire: Annotated[
+        bool, option("--no-wire", "On Metal, let macOS page weights out. Slower.")
+    ] = False,
+    ttl: Annotated[
+        float | None, option("--ttl", "Unload a model that is idle this long.", metavar="SECONDS")
+    ] = None,
+    no_download: Annotated[
+        bool, option("--no-download", "Let no request download a model.")
+    ] = False,
+    allow_image_urls: Annotated[
+        bool, option("--allow-image-urls", "Fetch images that requests give by URL.")
+    ] = False,
 ) -> None:
     """Run a node."""
     with plain_errors():
@@ -85,6 +97,10 @@ def start(
             min_nodes=min_nodes,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
+            wire=not no_wire,
+            ttl=checked_ttl(ttl),
+            download=not no_download,
+            allow_image_urls=allow_image_urls,
         )
         _run(config)
 
