@@ -1,20 +1,51 @@
 """What a client asks for, in no dialect's terms, and the journal that the head works from."""
 
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Any, Literal, TypedDict
 
 Tokens = tuple[int, ...]
+Schema = dict[str, Any]
+
+IMAGE_MARK = "\ufdd0"  # A noncharacter: Unicode keeps these for a program's own use.
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] = ()  # The tools that may be called, if not all.
+    parallel: bool = True
 
 
 @dataclass(frozen=True)
 class Message:
     role: str
-    content: str
+    content: str  # With one IMAGE_MARK where each of `images` stands.
+    images: tuple[bytes, ...] = ()  # Image files, not yet decoded.
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # Of the call that a tool's message answers.
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    continues: bool = False  # The last message is the start of the reply.
 
 
 Prompt = Chat | str | Tokens
@@ -56,6 +87,10 @@ class Request:
     stop: tuple[str, ...] = ()
     logprobs: int | None = None  # How many alternatives to report; None reports no logprobs.
     echo: bool = False
+    context: int | None = None  # A cap on the model's own.
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    tool_choice: ToolChoice = ToolChoice()
+    schema: Schema | None = None  # That the reply must fit.
 
 
 @dataclass(frozen=True)
@@ -71,3 +106,4 @@ class Journal:
     alternatives: int = 0
     score_prompt: bool = False
     reply: Tokens = ()
+    grammar: str | None = None  # In llguidance's Lark, for the whole reply.

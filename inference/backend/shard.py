@@ -1,7 +1,7 @@
 """A loaded shard at work: see inference.shards for what each method promises."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ from inference.events import Token
 from inference.failure import Failure, Kind, as_failure
 from inference.request import Journal
 from inference.step import Packet, Step, Work
+from inference.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,11 @@ class _Flight:
 
 
 class ModelShard:
-    def __init__(self, section: Section, anatomy: Anatomy) -> None:
+    def __init__(
+        self, section: Section, anatomy: Anatomy, tokenizer: Callable[[], Tokenizer] | None = None
+    ) -> None:
+        """`tokenizer` loads the model's, which only a grammar needs."""
+        self._tokenizer = tokenizer
         self.vocabulary, self.batches = anatomy.vocabulary, anatomy.batches
         self._is_whole = section.is_whole
         self._runner = Runner(section, builds_ahead=anatomy.lazy)

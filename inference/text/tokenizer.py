@@ -1,8 +1,7 @@
 """A model's tokenizer and chat template."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -30,15 +29,16 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> Tokens:
         return tuple(self._wrapped.encode(text, add_special_tokens=add_special_tokens))
 
-    def encode_chat(self, chat: Chat) -> Tokens:
+    def encode_chat(self, chat: Chat, arguments: Mapping[str, Any]) -> Tokens:
         if not self._wrapped.has_chat_template:
             message = "This model has no chat template. Send it text at /v1/completions."
             raise Failure(Kind.INVALID, message, "model")
         try:
             text = self._wrapped.apply_chat_template(
-                [asdict(message) for message in chat.messages],
+                [{"role": m.role, "content": m.content} for m in chat.messages],
                 add_generation_prompt=True,
                 tokenize=False,
+                **arguments,
             )
         except TemplateError as error:
             message = f"The model's chat template refuses these messages: {error}"

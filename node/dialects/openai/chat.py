@@ -1,47 +1,24 @@
 """/v1/chat/completions"""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import Field
 
 from inference.events import Logprob
-from inference.request import Chat, Message
+from inference.request import Chat
 from node.dialects.base import Body, Json
+from node.dialects.content import Content, message_of
 from node.dialects.openai.common import Alternatives, Completion, GenerationBody, finite, spelled
-
-
-def _only_text(kind: str) -> str:
-    if kind != "text":
-        raise ValueError(f"only text parts are supported, not {kind[:40]!r}")
-    return kind
-
-
-class Part(Body):
-    type: Annotated[str, AfterValidator(_only_text)] = "text"
-    text: str
-
-
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise ValueError("must be a string or a list of parts")
-    parts = [content] if isinstance(content, str) else content
-    return [{"text": part} if isinstance(part, str) else part for part in parts]
 
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[Part], BeforeValidator(_as_parts)] = Field(default_factory=list)
+    content: Content = ()
 
 
 def chat_of(messages: Sequence[ChatMessage]) -> Chat:
-    roles = {"developer": "system", "function": "tool"}
-    return Chat(
-        tuple(
-            Message(roles.get(m.role, m.role), "\n".join(part.text for part in m.content))
-            for m in messages
-        )
-    )
+    return Chat(tuple(message_of(message.role, message.content) for message in messages))
 
 
 class ChatBody(GenerationBody):

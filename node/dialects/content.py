@@ -1,0 +1,68 @@
+"""A message's text and images, in any dialect's spelling."""
+
+import base64
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from inference.request import IMAGE_MARK, Message
+
+Part = str | bytes  # Text, or an image file.
+
+_ROLES = {"developer": "system", "function": "tool"}
+_IMAGE_FILE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM|II\*\0|MM\0\*|....ftyp", re.S)
+
+
+def inline_image(source: Any) -> bytes:
+    """From a data URL or bare base64. Nothing is fetched, and no file is opened."""
+    encoded = re.sub(r"^data:[^,]*,", "", source.strip()) if isinstance(source, str) else ""
+    try:
+        image = base64.urlsafe_b64decode(encoded + "==")  # Takes either alphabet, and line breaks.
+    except ValueError:
+        image = b""
+    if not _IMAGE_FILE.match(image):
+        raise ValueError("an image must be a data URL or base64 of a picture, not a path or a link")
+    return image
+
+
+def parts_of(content: Any) -> tuple[Part, ...]:
+    if not isinstance(content, str | list | dict):
+        raise ValueError("must be a string or a list of parts")
+    return tuple(map(_part, content if isinstance(content, list) else [content]))
+
+
+def _part(part: Any) -> Part:
+    match part:
+        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+            return text
+        case {"image_url": {"url": source}} | {"image_url": source}:
+            return inline_image(source)
+        case {"type": "image" | "input_image"}:
+            source = part.get("source")
+            return inline_image(source.get("data") if isinstance(source, dict) else None)
+        case {"source": {"type": "text", "data": str(text)}}:
+            return text
+        case {"type": "text" | "input_text" | "output_text"} if part.get("text") is None:
+            return ""
+        case {"type": str(kind)} if "text" not in part:
+            # Clients send their history again and again, so refusing would end the conversation.
+            return f"[A part of type {kind[:40]!r} is left out: this server cannot read it.]"
+    raise ValueError("each part must be a string, or an object with a type and its text")
+
+
+Content = Annotated[tuple[Part, ...], PlainValidator(parts_of, json_schema_input_type=str | list)]
+Image = Annotated[bytes, PlainValidator(inline_image, json_schema_input_type=str)]
+
+
+def message_of(role: str, parts: Iterable[Part], **fields: Any) -> Message:
+    content, images, after_text = [], [], False
+    for part in filter(None, parts):
+        if isinstance(part, str):
+            content.append("\n" * after_text + part.replace(IMAGE_MARK, "\ufffd"))
+        else:
+            content.append(IMAGE_MARK)
+            images.append(part)
+        after_text = isinstance(part, str)
+    return Message(_ROLES.get(role, role), "".join(content), tuple(images), **fields)
