@@ -2,11 +2,13 @@
 
 import asyncio
 import difflib
+import json
 import tempfile
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from inference.backend.gateway import Backend
 from inference.failure import Failure, Kind
@@ -33,6 +35,13 @@ class Described:
     fingerprint: str
     dtype: Dtype | None
     profile: ModelProfile
+
+
+@dataclass(frozen=True)
+class Summary:
+    size: int  # Bytes of weights.
+    config: dict[str, Any]
+    files: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,30 @@ class Library:
             where = self._view.own.name
             raise files.unusable(f"The files of {spec.model!r} on {where!r} differ from others'.")
         return folder
+
+    async def revision(self, model: str) -> str:
+        """A cheap token that changes when the model's files do."""
+        folder = (await asyncio.to_thread(self._catalog.local)).get(model)
+        return await asyncio.to_thread(files.fingerprint, folder) if folder else ""
+
+    async def summary(self, model: str) -> Summary:
+        folder = await self.header_folder(model)
+
+        def read() -> Summary:
+            size = sum(path.stat().st_size for path in folder.glob(files.WEIGHTS))
+            config = json.loads((folder / files.CONFIG).read_bytes())
+            return Summary(size, config, tuple(files.names_in(folder)))
+
+        return await asyncio.to_thread(read)
+
+    async def header_folder(self, model: str) -> Path:
+        """A folder with the small files. The weights may be absent."""
+        if folder := await asyncio.to_thread(self._catalog.folder, model, weights=False):
+            return folder
+        raise self.not_found(model)
+
+    async def whole_folder(self, model: str) -> Path:
+        return await self._weights(model)
 
     async def _weights(self, model: str) -> Path:
         folder = await asyncio.to_thread(self._catalog.folder, model, weights=True)
