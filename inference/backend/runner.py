@@ -16,6 +16,7 @@ from inference.backend.caches import Caches
 from inference.backend.forward import Forward, Section
 from inference.backend.parcels import Inlet, Outlet, Parcel
 from inference.backend.slots import Slots, states
+from inference.request import Journal
 from inference.step import Step, Work
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,9 @@ class Runner:
         self._section = section
         self._bets: dict[_Sequences, _Bet] = {}
         self._last_layouts: dict[int, bytes] = {}  # By number of rows.
+
+    def admit(self, sequence: int, journal: Journal) -> None:
+        """On the head, before a sequence's first step."""
 
     def free(self, sequences: Iterable[int]) -> None:
         self.caches.free(sequences)

@@ -1,0 +1,48 @@
+"""Loads the models that run whole."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from inference.backend.folders import DataFolder, blaming_the_model
+from inference.failure import Failure, Kind
+from inference.jobs import Job, JobResult, LoadedWorker
+from inference.kinds import ModelKind
+from inference.spec import Dtype
+
+# Imported on demand: each library takes seconds.
+_CLASSES = {
+    ModelKind.EMBEDDING: ("embedding", "Embedder"),
+    ModelKind.RERANK: ("reranking", "load_reranker"),
+}
+
+
+class _Worker:
+    def __init__(self, kind: ModelKind, run: Callable[[Any], JobResult], files: DataFolder) -> None:
+        self._kind, self._run, self._files = kind, run, files
+
+    def work(self, job: Job) -> JobResult:
+        if job.kind != self._kind:
+            raise Failure(Kind.INVALID, f"This model's kind is {self._kind}.", "model")
+        began = time.perf_counter()
+        return replace(self._run(job), seconds=time.perf_counter() - began)
+
+    def close(self) -> None:
+        del self._run, self._files
+
+
+def load_worker(
+    path: Path, kind: ModelKind, dtype: Dtype | None = None, trust_remote_code: bool = False
+) -> LoadedWorker:
+    with blaming_the_model():
+        files = DataFolder(path, trust_remote_code)
+        module, name = _CLASSES[kind]
+        load = getattr(import_module(f"inference.backend.{module}"), name)
+        worker = _Worker(kind, load(files.path, dtype, trust_remote_code), files)
+        mx.clear_cache()
+        return worker
