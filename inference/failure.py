@@ -11,6 +11,7 @@ class Kind(StrEnum):
     NOT_FOUND = "not_found"
     WRONG_METHOD = "wrong_method"
     TOO_LARGE = "too_large"
+    BUSY = "busy"  # A queue is full; ask again shortly.
     INTERNAL = "internal"
     UNAVAILABLE = "unavailable"
     LOST = "lost"  # A node or pipeline went away; placing the model again may help.

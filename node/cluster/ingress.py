@@ -32,6 +32,9 @@ class Reply:
         self._started = time.perf_counter()
         self._first_token_at: float | None = None
 
+    async def ready(self) -> None:
+        """Wait until the model is placed."""
+
     async def events(self) -> AsyncGenerator[Event]:
         """Closing the iterator cancels the request on every node."""
         outbox = Mailbox[Event | None]()

@@ -65,3 +65,7 @@ class Services:
     async def _members_change(self) -> None:
         before = set(self.view.nodes)
         await self.view.until(lambda: set(self.view.nodes) != before)
+
+    async def drain(self) -> None:
+        """Return once this node's work is finished."""
+        await self.view.until(lambda: not self.view.own.sequences)
