@@ -1,48 +1,41 @@
-"""A model's folder as mlx-vlm and mlx-audio may see it."""
+"""Reading a model's folder."""
 
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+from mlx.utils import tree_map_with_path
+
+from inference.backend.values import is_float
 from inference.failure import Failure, Kind
-
-_CODE = frozenset({".py", ".pyc", ".so", ".dylib"})
-
-
-class DataFolder:
-    """Links to a folder's files but its code, since many loaders run that whatever they are told.
-
-    It lasts as long as this object, as some models read voices or codecs on first use.
-    """
-
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        self.path = folder
-        if trust_remote_code:
-            return
-        self._scratch = tempfile.TemporaryDirectory(prefix="ringlet-")
-        self.path = Path(self._scratch.name, folder.name)
-        for file in folder.rglob("*"):
-            if file.is_file() and file.suffix not in _CODE:
-                link = self.path / file.relative_to(folder)
-                link.parent.mkdir(parents=True, exist_ok=True)
-                if file.name.endswith("config.json"):
-                    link.write_text(json.dumps(_without_code(json.loads(file.read_bytes()))))
-                else:
-                    link.symlink_to(file.absolute())
-
-
-def _without_code(config: Any) -> Any:
-    """An auto_map can also name code in another repo, which transformers would download."""
-    if not isinstance(config, dict):
-        return config
-    return {key: _without_code(value) for key, value in config.items() if key != "auto_map"}
+from inference.kinds import ModelKind, kind_of
+from inference.spec import Dtype
 
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def has_vision(folder: Path) -> bool:
+    names = [path.name for path in folder.iterdir()]
+    return kind_of(read_json(folder / "config.json"), names) is ModelKind.VISION
+
+
+def cast(model: Any, dtype: Dtype | None) -> Any:
+    """Lazily."""
+    # Models name the weights that must not be narrowed.
+    may_narrow = getattr(model, "cast_predicate", lambda _: True)
+
+    def converted(name: str, weight: mx.array) -> mx.array:
+        if dtype and is_float(weight) and (dtype == "float32" or may_narrow(name)):
+            return weight.astype(getattr(mx, dtype))
+        return weight
+
+    model.update(tree_map_with_path(converted, model.parameters()))
+    return model
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from inference.backend.folders import DataFolder, blaming_the_model
+from inference.backend.folders import blaming_the_model
 from inference.failure import Failure, Kind
 from inference.jobs import Job, JobResult, LoadedWorker
 from inference.kinds import ModelKind
@@ -23,8 +23,8 @@ _CLASSES = {
 
 
 class _Worker:
-    def __init__(self, kind: ModelKind, run: Callable[[Any], JobResult], files: DataFolder) -> None:
-        self._kind, self._run, self._files = kind, run, files
+    def __init__(self, kind: ModelKind, run: Callable[[Any], JobResult]) -> None:
+        self._kind, self._run = kind, run
 
     def work(self, job: Job) -> JobResult:
         if job.kind != self._kind:
@@ -33,16 +33,15 @@ class _Worker:
         return replace(self._run(job), seconds=time.perf_counter() - began)
 
     def close(self) -> None:
-        del self._run, self._files
+        del self._run
 
 
 def load_worker(
     path: Path, kind: ModelKind, dtype: Dtype | None = None, trust_remote_code: bool = False
 ) -> LoadedWorker:
     with blaming_the_model():
-        files = DataFolder(path, trust_remote_code)
         module, name = _CLASSES[kind]
         load = getattr(import_module(f"inference.backend.{module}"), name)
-        worker = _Worker(kind, load(files.path, dtype, trust_remote_code), files)
+        worker = _Worker(kind, load(path, dtype, trust_remote_code))
         mx.clear_cache()
         return worker
