@@ -1,0 +1,150 @@
+// The models, and what can be done with each.
+
+import { ask, explain } from "./api.js";
+import { $, h, render } from "./dom.js";
+import { bytes, colour, dotted, nameOf, timeLeft } from "./format.js";
+
+const STALE_MS = 10_000; // Folders come and go without a change to the cluster.
+const ACTIONS = {
+  load: { label: "Load", doing: "loading", path: "v1/cluster/load" },
+  unload: { label: "Unload", doing: "unloading", path: "v1/cluster/unload" },
+  force: { label: "Unload now", doing: "unloading", path: "v1/cluster/unload", body: { force: true } },
+  pin: { label: "Pin", path: "v1/cluster/load", body: { pin: true }, title: "Keep it loaded, even when idle" },
+  unpin: { label: "Unpin", path: "v1/cluster/load", body: { pin: false } },
+  download: { label: "Download", doing: "downloading", path: "v1/models/pull", title: "Keep a whole copy on this node" },
+  remove: { label: "Remove", doing: "removing", path: "v1/models/remove", confirm: "Delete the downloaded files of" },
+};
+
+const pending = new Map(); // The action that awaits its answer, by model.
+let cluster, listing, listener;
+let asked = { about: null, at: 0 };
+
+export function onModels(callback) {
+  listener = callback;
+}
+
+export function showModels(state) {
+  cluster = state;
+  const about = JSON.stringify([
+    cluster.nodes.map((node) => [node.id, node.transfers?.length]),
+    cluster.placements.map((placement) => [placement.id, placement.state, placement.pinned]),
+  ]);
+  if (about !== asked.about || Date.now() - asked.at > STALE_MS) refresh(about);
+  draw();
+}
+
+async function refresh(about = asked.about) {
+  const asking = (asked = { about, at: Date.now() });
+  // The push stream reports a node that is gone, and its next event asks again.
+  const answer = await ask("v1/models").catch(() => null);
+  if (asking !== asked) return;
+  if (answer) listing = answer;
+  else asked.about = null;
+  draw();
+}
+
+async function act(name, model) {
+  const action = ACTIONS[name];
+  if (pending.get(model) === action || (action.confirm && !confirm(`${action.confirm} ${model}?`))) return false;
+  pending.set(model, action);
+  $("models-error").textContent = "";
+  draw();
+  try {
+    await ask(action.path, { model, ...action.body });
+    return true;
+  } catch (error) {
+    $("models-error").textContent = explain(error);
+    $("models-error").scrollIntoView({ block: "nearest" });
+    return false;
+  } finally {
+    await refresh();
+    if (pending.get(model) === action) pending.delete(model);
+    draw();
+  }
+}
+
+/** Those listed, and those that are only on their way. */
+function allModels() {
+  const transfers = cluster.nodes.flatMap((node) => (node.transfers ?? []).map((transfer) => ({ ...transfer, node })));
+  const listed = new Map(listing.data.map((entry) => [entry.id, entry]));
+  const arriving = [...cluster.placements, ...transfers].map(({ model }) => model);
+  return [...new Set([...listed.keys(), ...arriving, ...pending.keys()])].map((id) => ({
+    id,
+    ...listed.get(id),
+    listed: listed.has(id),
+    placement: cluster.placements.find((placement) => placement.model === id),
+    transfers: transfers.filter((transfer) => transfer.model === id),
+  }));
+}
+
+function draw() {
+  if (!listing) return render($("model-list"), h("li.muted", {}, "Looking for models…"));
+  const models = allModels();
+  const empty = h("li.muted", {}, h("p", {}, "No models yet. Enter a Hugging Face id above, or start a node with ",
+    h("code", {}, "--model-dir"), "."));
+  render($("model-list"), models.length ? models.map(row) : [empty, listing.suggestions?.map(suggestion)]);
+  listener(models.filter((model) => model.listed || model.placement));
+}
+
+function actionsFor({ placement, listed }) {
+  if (!placement) return listed ? ["load", "download", "remove"] : [];
+  if (placement.state === "draining") return ["force"];
+  return placement.state === "ready" ? ["unload", placement.pinned ? "unpin" : "pin", "download"] : ["unload"];
+}
+
+function buttons(names, model) {
+  return h("div.row.actions", {}, names.map((name, index) => {
+    const { label, title } = ACTIONS[name];
+    const attributes = {
+      title,
+      class: index > 0 && "quiet",
+      "aria-label": `${label} ${model}`,
+      "aria-disabled": pending.get(model) === ACTIONS[name], // `disabled` would drop the focus.
+      onclick: () => act(name, model),
+    };
+    return h("button", attributes, label);
+  }));
+}
+
+function whereabouts({ placement, fits, nodes }) {
+  if (placement) return `on ${placement.stages.map((stage) => nameOf(cluster, stage.node)).join(" → ")}`;
+  if (fits === false) return "does not fit: add a node, or raise --memory";
+  return nodes?.length && `would fit on ${nodes.join(" + ")}`;
+}
+
+function row(model) {
+  const { id, kind, size, context, placement, transfers } = model;
+  const state = placement?.state ?? pending.get(id)?.doing;
+  const why = placement?.why || placement?.why_whole;
+  return h("li.model", { key: id, style: placement && colour(cluster, placement) },
+    h("div.about", {},
+      h("p.dot", {}, h("strong", {}, id), state && h("span.tag", { class: state }, state),
+        placement?.pinned && h("span.tag", {}, "pinned")),
+      h("p.muted", {}, dotted(kind, size && bytes(size), context && `${context.toLocaleString("en")} tokens`, whereabouts(model))),
+      why && h("p.muted.why", {}, why),
+    ),
+    buttons(actionsFor(model), id),
+    state === "loading" && progress("Loading", placement?.progress?.fraction, placement?.progress?.seconds_left),
+    transfers.map(({ node, done, total, seconds_left }) =>
+      progress(`To ${node.name}: ${bytes(done)} of ${bytes(total)}`, total ? done / total : null, seconds_left)),
+  );
+}
+
+function progress(what, fraction, secondsLeft) {
+  return h("label.progress.muted", {},
+    h("progress", { value: fraction }),
+    dotted(what, fraction != null && `${Math.floor(100 * fraction)}%`, timeLeft(secondsLeft)));
+}
+
+function suggestion({ id, size, note }) {
+  return h("li.model", { key: id },
+    h("div.about", {}, h("p.dot", {}, h("strong", {}, id), h("span.tag", {}, "suggested")), h("p.muted", {}, dotted(bytes(size), note))),
+    buttons(["load", "download"], id));
+}
+
+$("add-model").onsubmit = async (event) => {
+  event.preventDefault();
+  const typed = $("model-id").value;
+  const worked = await act(event.submitter.value, typed.trim());
+  if (worked && $("model-id").value === typed) $("model-id").value = "";
+};
