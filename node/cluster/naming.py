@@ -33,6 +33,8 @@ class Naming:
             model=model,
             sampling=defaults.sampling | request.sampling,
             max_tokens=defaults.max_tokens if request.max_tokens is None else request.max_tokens,
+            context=min(filter(None, (request.context, defaults.context)), default=None),
+            template_arguments=defaults.template_arguments | request.template_arguments,
         )
 
     def _look_up(self, name: str | None) -> tuple[str, Defaults]:

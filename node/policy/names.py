@@ -12,7 +12,7 @@ PROVIDERS = frozenset(
     {"ringlet", "openai", "anthropic", "ollama", "ollama_chat", "hosted_vllm", "lm_studio", "local"}
 )
 # Hosted models that agents ask for whatever they are told. gpt-oss is a real download.
-HOSTED = re.compile(r"claude-[^/]*|gpt-(?!oss)[^/]*|default", re.IGNORECASE)
+HOSTED = re.compile(r"(?i)(claude|gpt-(?!oss)|o\d\b|codex)[^/]*|sonnet|opus|haiku|default")
 
 
 @dataclass(frozen=True)

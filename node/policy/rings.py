@@ -7,10 +7,10 @@ import numpy as np
 
 from node.policy.costs import Costs, Floats, Ring
 
-TRY_ALL_UP_TO = 5  # Nodes.
+TRY_ALL_UP_TO = 6  # Nodes.
 BEAM = 64  # Unfinished rings that are carried on.
-STAGES_COSTED = 400  # Bounds the work spent on the beam's finalists.
-POLISHING = 4_000_000  # And on small changes to the best of them, in table cells.
+STAGES_COSTED = 300  # Bounds the work spent on the beam's finalists.
+POLISHING = 2_500_000  # And on small changes to the best of them, in table cells.
 
 
 def cut(stages: Sequence[Floats]) -> list[int] | None:
