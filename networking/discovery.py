@@ -1,4 +1,4 @@
-"""Announces this node over mDNS, and reports the others. It says who may be there, never who is."""
+"""Announcing and browsing over mDNS. It says who may be there, never who is."""
 
 import asyncio
 import logging
@@ -6,13 +6,17 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from zeroconf import IPVersion, ServiceStateChange, Zeroconf
+from zeroconf import BadTypeInNameException, IPVersion, ServiceStateChange, Zeroconf
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
+
+from networking.contacts import MAX_ADDRESSES, is_contact
 
 log = logging.getLogger(__name__)
 
-SERVICE = "_ringlet._tcp.local."
+NODES = "_ringlet._tcp.local."
+INVITATIONS = "_ringlet-join._tcp.local."
 RESOLVE_MILLISECONDS = 3000
+MAX_RESOLVING = 256
 NAME_SHOWN = 60  # A TXT value holds 255 bytes.
 
 
@@ -20,43 +24,50 @@ NAME_SHOWN = 60  # A TXT value holds 255 bytes.
 class Announcement:
     id: str
     name: str
-    fingerprint: str
+    fingerprint: str  # Of a node's cluster key. For an invitation, the public part of its code.
     protocol: int
     hosts: tuple[str, ...]
     port: int
 
     @property
     def addresses(self) -> list[str]:
-        return [f"{host}:{self.port}" for host in self.hosts]
+        return [f"{host}:{self.port}" for host in self.hosts[:MAX_ADDRESSES]]
 
 
 @asynccontextmanager
 async def discovering(
-    own: Announcement, interfaces: Sequence[str], found: Callable[[Announcement], None]
+    own: Announcement | None,
+    interfaces: Sequence[str],
+    found: Callable[[Announcement], None],
+    service: str = NODES,
 ) -> AsyncIterator[None]:
-    """`interfaces` are the addresses to send from and listen on."""
+    """Announce `own` and report the others. `interfaces` are the addresses to use for it."""
     tasks: set[asyncio.Task[None]] = set()
 
     async def resolve(name: str) -> None:
-        info = AsyncServiceInfo(SERVICE, name)
+        try:
+            info = AsyncServiceInfo(service, name)
+        except BadTypeInNameException:
+            return
         if await info.async_request(mdns.zeroconf, RESOLVE_MILLISECONDS):
-            announcement = _read(info)
-            if announcement and announcement.id != own.id:
+            announcement = read_record(info)
+            if announcement and not (own and announcement.id == own.id):
                 found(announcement)
 
     def on_change(
         zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange
     ) -> None:
-        if state_change is not ServiceStateChange.Removed:
+        if state_change is not ServiceStateChange.Removed and len(tasks) < MAX_RESOLVING:
             task = asyncio.create_task(resolve(name))
             tasks.add(task)
             task.add_done_callback(tasks.discard)
 
     async with AsyncZeroconf(list(interfaces), ip_version=IPVersion.V4Only) as mdns:
-        browser = AsyncServiceBrowser(mdns.zeroconf, SERVICE, handlers=[on_change])
-        # Ids are random, so skip the second that probing for a clash would take.
-        await mdns.async_register_service(_write(own), cooperating_responders=True)
+        browser = AsyncServiceBrowser(mdns.zeroconf, service, handlers=[on_change])
         try:
+            if own:
+                # Ids are random, so skip the second that probing for a clash would take.
+                await mdns.async_register_service(_write(own, service), cooperating_responders=True)
             yield
         finally:
             await browser.async_cancel()
@@ -64,10 +75,10 @@ async def discovering(
                 task.cancel()
 
 
-def _write(own: Announcement) -> AsyncServiceInfo:
+def _write(own: Announcement, service: str) -> AsyncServiceInfo:
     return AsyncServiceInfo(
-        SERVICE,
-        f"{own.id}.{SERVICE}",
+        service,
+        f"{own.id}.{service}",
         port=own.port,
         properties={
             "name": own.name[:NAME_SHOWN],
@@ -79,12 +90,14 @@ def _write(own: Announcement) -> AsyncServiceInfo:
     )
 
 
-def _read(info: AsyncServiceInfo) -> Announcement | None:
+def read_record(info: AsyncServiceInfo) -> Announcement | None:
     fields = info.decoded_properties
     name, fingerprint, protocol = (fields.get(key) for key in ("name", "cluster", "protocol"))
-    if not (name and fingerprint and protocol and protocol.isdecimal() and info.port):
-        log.debug("Dropped a malformed mDNS record: %r", info.name)
-        return None
-    hosts = tuple(info.parsed_addresses(IPVersion.V4Only))
-    node = info.name.removesuffix(f".{SERVICE}")
-    return Announcement(node, name, fingerprint, int(protocol), hosts, info.port)
+    hosts = tuple(info.parsed_addresses(IPVersion.V4Only)[:MAX_ADDRESSES])
+    if name and fingerprint and protocol and protocol.isdecimal() and hosts and info.port:
+        node = info.name.removesuffix(f".{info.type}")
+        found = Announcement(node, name[:NAME_SHOWN], fingerprint, int(protocol), hosts, info.port)
+        if is_contact(found.id, found.addresses):
+            return found
+    log.debug("Dropped a malformed mDNS record: %r", info.name)
+    return None

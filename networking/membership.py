@@ -6,12 +6,13 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from networking.client import Client, Unreachable
+from networking.contacts import MAX_MEMBERS, MAX_NAME, is_greeting
 from networking.discovery import Announcement
 from networking.identity import Identity
-from networking.leads import FIRST_RETRY, Leads
+from networking.leads import FIRST_RETRY, MAX_LEADS, Leads
 from networking.proto import peer_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,9 @@ log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0  # Wi-Fi stalls for seconds. A crash shows at once, as a broken connection.
 REFRESH_SECONDS = 2.0
-OTHER_KEY = "it has another cluster key. To join it, start with --key and its `node key`"
+REMIND_SECONDS = 600.0
+MAX_LEFT_OUT = 64  # Warnings in that time.
+OTHER_KEY = "it has another cluster key. To join it, run `node invite` there and `node join` here"
 
 
 @dataclass(eq=False)
@@ -40,10 +43,10 @@ class Membership:
         self.own = own
         self.members: dict[str, Member] = {}  # Without this node.
         self.on_change: Callable[[], None] = lambda: None
-        self.left_out: dict[str, str] = {}  # Why, by the peer's description.
+        self._warned: dict[tuple[str, str], float] = {}  # When, by who was left out and why.
         self._credentials = identity.credentials()
         self._leads = Leads(given)
-        self._in_use: set[str] = set()
+        self._in_use: dict[str, Client] = {}  # By address.
         self._state, self._version = b"", 0
         self._new_leads = asyncio.Event()
 
@@ -52,10 +55,20 @@ class Membership:
             while True:
                 self._new_leads.clear()
                 for address in self._leads.due({self.own.id, *self.members}, time.monotonic()):
-                    if address not in self._in_use:
-                        self._in_use.add(address)
-                        followers.create_task(self._follow(address))
+                    if address not in self._in_use and len(self._in_use) < MAX_LEADS:
+                        self._in_use[address] = Client(address, self._credentials)
+                        followers.create_task(self._follow(self._in_use[address]))
                 await _wait(self._new_leads, FIRST_RETRY)
+
+    async def rekey(self, identity: Identity) -> None:
+        """Part from every member. Those that have the new key too are soon back."""
+        self.own = replace(self.own, fingerprint=identity.fingerprint)
+        self._credentials = identity.credentials()
+        self._warned.clear()
+        for client in list(self._in_use.values()):
+            await client.close()
+        for member in self.members.values():
+            member.nudge.set()
 
     def publish(self, state: bytes, *, urgent: bool) -> None:
         """Peers get `state` with the next heartbeat, which `urgent` sends now."""
@@ -83,8 +96,9 @@ class Membership:
             self._mention([pb.Contact(id=peer.id, addresses=peer.addresses)])
 
     def greeted(self, greeting: pb.Greeting) -> pb.Greeting:
-        if not self._speaks_our_protocol(repr(greeting.name), greeting.protocol):
-            return pb.Greeting(protocol=self.own.protocol, name=self.own.name)
+        who = repr(greeting.name[:MAX_NAME])
+        if not (self._speaks_our_protocol(who, greeting.protocol) and is_greeting(greeting)):
+            return pb.Greeting(protocol=self.own.protocol, name=self.own.name[:MAX_NAME])
         member = self.members.get(greeting.sender.id)
         if member:
             self._hear(member, greeting)
@@ -96,13 +110,12 @@ class Membership:
             reply.members.extend(contacts)
         return reply
 
-    async def _follow(self, address: str) -> None:
-        client = Client(address, self._credentials)
+    async def _follow(self, client: Client) -> None:
         try:
             if member := await self._admit(client):
                 await self._keep(member)
         finally:
-            self._in_use.discard(address)
+            del self._in_use[client.address]
             await client.close()
 
     async def _admit(self, client: Client) -> Member | None:
@@ -114,15 +127,15 @@ class Membership:
                 silent = "it does not answer yet. --peer takes the node's --peer-port"
                 self._leave_out(client.address, OTHER_KEY if error.failed_handshake else silent)
             return None
-        if not self._speaks_our_protocol(f"{reply.name!r} at {client.address}", reply.protocol):
+        who = f"{reply.name[:MAX_NAME]!r} at {client.address}"
+        if not (self._speaks_our_protocol(who, reply.protocol) and is_greeting(reply)):
             return None
         node = reply.sender.id
         self._leads.mention(node, client.address, time.monotonic())
-        if node == self.own.id or node in self.members:
+        if node == self.own.id or node in self.members or len(self.members) >= MAX_MEMBERS:
             return None
         member = Member(node, reply.name, list(reply.sender.addresses), client)
         self.members[node] = member
-        self.left_out.pop(client.address, None)
         log.info("%r joined, at %s", member.name, client.address)
         self._hear(member, reply)
         return member
@@ -144,6 +157,8 @@ class Membership:
         reply = await member.client.greet(self._greeting(member.has_our_version, member), timeout)
         if reply.sender.id != member.id:
             raise Unreachable("another node answers at its address")
+        if not is_greeting(reply):
+            raise Unreachable("its greeting is malformed")
         rtt = time.perf_counter() - sent
         # Falls at once and rises slowly, since a busy event loop only ever adds to it.
         member.rtt = min(rtt, 0.9 * member.rtt + 0.1 * rtt) if member.rtt else rtt
@@ -153,7 +168,7 @@ class Membership:
         ids = " ".join(sorted([self.own.id, *self.members]))
         return pb.Greeting(
             protocol=self.own.protocol,
-            name=self.own.name,
+            name=self.own.name[:MAX_NAME],
             sender=pb.Contact(id=self.own.id, addresses=self.own.addresses),
             version=self._version,
             state=None if their_copy == self._version else self._state,
@@ -163,6 +178,7 @@ class Membership:
 
     def _hear(self, member: Member, greeting: pb.Greeting) -> None:
         member.has_our_version = greeting.your_version
+        member.addresses = list(greeting.sender.addresses)
         self._mention([greeting.sender, *greeting.members])
         if greeting.HasField("state") and greeting.version > member.version:
             member.state, member.version = greeting.state, greeting.version
@@ -185,8 +201,10 @@ class Membership:
         return protocol == self.own.protocol
 
     def _leave_out(self, who: str, why: str) -> None:
-        if self.left_out.get(who) != why:
-            self.left_out[who] = why
+        now = time.monotonic()
+        self._warned = {key: at for key, at in self._warned.items() if now < at + REMIND_SECONDS}
+        if (who, why) not in self._warned and len(self._warned) < MAX_LEFT_OUT:
+            self._warned[who, why] = now
             log.warning("Leaving out %s: %s.", who, why)
 
 

@@ -29,7 +29,7 @@ class Server:
                 port = self._server.add_secure_port(f"{host}:{port}", tls)
         except RuntimeError as error:
             raise OSError(f"cannot listen on port {port}") from error
-        self.port = port
+        self.hosts, self.port = list(hosts), port
 
     async def start(self, greeter: Greeter, handler: Handler) -> None:
         add_PeerServicer_to_server(_Servicer(greeter, handler), self._server)

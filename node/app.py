@@ -2,28 +2,37 @@
 
 import asyncio
 import logging
+import os
+import resource
 import secrets
 import signal
 import socket
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
 from inference.backend.gateway import Backend
 from inference.tasks import race
 from networking import PROTOCOL_VERSION
-from networking.discovery import Announcement, discovering
-from networking.identity import OPEN_KEY, Identity
-from networking.interfaces import addresses_of, interfaces_up
+from networking.discovery import Announcement
+from networking.interfaces import addresses_of
 from networking.membership import Membership
+from networking.presence import Presence
 from networking.server import Server
-from node import home
 from node.api.access import Access
-from node.api.server import bind, make_app, serving
+from node.api.observe import METERS
+from node.api.routes.operations import KEYS, STOP
+from node.api.server import MAX_CONNECTIONS, HttpServer, bind, make_app
+from node.awake import is_working, stay_awake
 from node.banner import banner
+from node.cluster.keys import Keyring, Keys
 from node.cluster.messages import NodeState
 from node.cluster.services import Services
 from node.cluster.view import ClusterView
-from node.config import Config, UsageError
+from node.config import Config, UsageError, usable_addresses
+from node.macos import this_mac
+from node.running import Running, noted
+from node.surroundings import Surroundings, follow
 
 log = logging.getLogger(__name__)
 
@@ -31,59 +40,87 @@ EVERYWHERE = "0.0.0.0"
 
 
 async def run_node(config: Config) -> None:
-    """Until SIGINT or SIGTERM."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-
-    addresses = _addresses(config.interface)
-    hosts = addresses if config.interface else [EVERYWHERE]
+    """Until SIGINT, SIGTERM or /shutdown."""
+    stop = _stop_on_signals()
+    _allow_open_files(4 * MAX_CONNECTIONS)
+    addresses = usable_addresses(config.interface)
+    hosts = _hosts(config, addresses)
     sockets = bind([config.host] if config.host else hosts, config.port)
-    identity, api_key = _keys(config)
+    keyring = Keyring(config)
+    if config.open:
+        log.warning("--open: anyone on this network can join, read prompts and change replies.")
     try:
-        server = Server(identity.credentials(), hosts, config.peer_port)
+        server = Server(keyring.identity.credentials(), hosts, config.peer_port)
     except OSError as error:
         message = f"Port {config.peer_port} is taken. Choose another with --peer-port."
         raise UsageError(message) from error
     own = Announcement(
         id=secrets.token_hex(4),
         name=config.name,
-        fingerprint=identity.fingerprint,
+        fingerprint=keyring.identity.fingerprint,
         protocol=PROTOCOL_VERSION,
         hosts=tuple(addresses),
         port=server.port,
     )
-    membership = Membership(own, identity, config.peers)
+    membership = Membership(own, keyring.identity, config.peers)
     services = await _services(config, membership)
+    presence = Presence(membership, server, services.rpc.answer, mdns=config.mdns)
+    keys = Keys(config, keyring, services.view, services.rpc)
+    app = make_app(services, _access(config, keyring))
+    app[STOP], app[KEYS] = stop, keys
+    http = HttpServer(app)
 
+    async def rejoin(now: Surroundings) -> None:
+        hosts = _hosts(config, now.addresses)
+        async with keys.rotating:  # Members get the new key over the old connections.
+            await presence.renew(keyring.identity, hosts, now.addresses)
+        if not config.host:
+            await http.move_to(hosts)
+
+    host, port = sockets[0].getsockname()[:2]
+    note = Running(own.id, own.name, config.host, config.interface, port, config.open)
     async with AsyncExitStack() as running:
-        await server.start(membership.greeted, services.rpc.answer)
-        running.push_async_callback(server.stop)
-        if config.mdns:
-            await running.enter_async_context(discovering(own, addresses, membership.announced))
-        app = make_app(services, _access(config, api_key))
-        await running.enter_async_context(serving(app, sockets))
-        host, port = sockets[0].getsockname()[:2]
+        running.push_async_callback(presence.stop)
+        await presence.start()
+        await http.start(sockets)
+        running.push_async_callback(http.stop)
+        running.enter_context(noted(config.home, note))
         print(banner(config, own, host, port, services.library.ids()), flush=True)
-        await race(stop.wait(), membership.run(), services.run())
+        first = Surroundings(own.fingerprint, own.hosts)
+        work = [membership.run(), services.run(), follow(first, config.interface, keyring, rejoin)]
+        if mac := this_mac():
+            work.append(stay_awake(mac, lambda: app[METERS].working > 0 or is_working(services)))
+        await race(_drain_on(stop, services), *work)
 
 
-def _addresses(interface: str | None) -> list[str]:
-    if addresses := addresses_of(interface):
-        return addresses
-    up = ", ".join(interfaces_up()) or "none"
-    wanted = f"Interface {interface!r} is not" if interface else "No interface is"
-    raise UsageError(f"{wanted} up with an IPv4 address. Those that are: {up}.")
+def _stop_on_signals() -> asyncio.Event:
+    stop = asyncio.Event()
+
+    def signalled(number: int) -> None:
+        if stop.is_set():
+            os._exit(128 + number)
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled, number)
+    return stop
 
 
-def _keys(config: Config) -> tuple[Identity, str]:
-    if config.key is not None:
-        home.set_cluster_key(config.home, config.key)
-    private = Identity(home.cluster_key(config.home))
-    if config.open:
-        log.warning("--open: anyone on this network can join, read prompts and change replies.")
-    # Everyone knows the open key, so the API key never comes from it.
-    return Identity(OPEN_KEY) if config.open else private, config.api_key or private.api_key
+async def _drain_on(stop: asyncio.Event, services: Services) -> None:
+    await stop.wait()
+    log.info("Stopping. Press Ctrl-C again to stop at once.")
+    await services.drain()
+
+
+def _allow_open_files(count: int) -> None:
+    """macOS starts a process with 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+
+
+def _hosts(config: Config, addresses: Sequence[str]) -> Sequence[str]:
+    return addresses if config.interface else [EVERYWHERE]
 
 
 async def _services(config: Config, membership: Membership) -> Services:
@@ -104,14 +141,14 @@ async def _services(config: Config, membership: Membership) -> Services:
     return services
 
 
-def _access(config: Config, api_key: str) -> Access:
+def _access(config: Config, keyring: Keyring) -> Access:
     machine = socket.gethostname()
     short = machine.partition(".")[0]
     names = {"localhost", EVERYWHERE, machine, short, f"{short}.local", *config.allowed_hosts}
     if config.host:
         names.add(config.host)
     return Access(
-        api_key,
+        lambda: keyring.api_key,
         loopback_needs_key=config.api_key is not None,
         names={name.lower() for name in names},
         addresses=partial(addresses_of, None),

@@ -67,3 +67,13 @@ def parse_peer(text: str) -> str:
     if not match or not 0 < int(match[2]) < 65536:
         raise UsageError(f"--peer takes HOST:PORT, with that node's --peer-port, not {text!r}.")
     return match[0]
+
+
+def usable_addresses(interface: str | None) -> list[str]:
+    from networking.interfaces import addresses_of, interfaces_up  # Too slow for --help.
+
+    if addresses := addresses_of(interface):
+        return addresses
+    up = ", ".join(interfaces_up()) or "none"
+    wanted = f"Interface {interface!r} is not" if interface else "No interface is"
+    raise UsageError(f"{wanted} up with an IPv4 address. Those that are: {up}.")

@@ -12,11 +12,20 @@ from node.config import UsageError
 KEY_FORMAT = 1
 
 
+def new_key() -> str:
+    return secrets.token_hex(24)
+
+
+def stored_key(home: Path) -> str | None:
+    path = home / "key.json"
+    return _read(path)[0] if path.exists() else None
+
+
 def cluster_key(home: Path) -> str:
     """Made on first use. Nodes that start at once in one home all get the same."""
     path = home / "key.json"
     if not path.exists():
-        draft = _draft(home, secrets.token_hex(24), [])
+        draft = _draft(home, new_key(), [])
         with suppress(FileExistsError):
             os.link(draft, path)
         draft.unlink()

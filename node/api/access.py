@@ -19,7 +19,7 @@ def is_public(path: str) -> bool:
 
 @dataclass(frozen=True)
 class Access:
-    api_key: str
+    api_key: Callable[[], str]  # It changes with the cluster key.
     loopback_needs_key: bool
     names: Collection[str]  # This node's host names and those allowed by option, in lower case.
     addresses: Callable[[], Collection[str]]  # This node's, which change.
@@ -38,16 +38,16 @@ class Access:
             raise Failure(Kind.FORBIDDEN, message, code="origin_not_allowed")
 
     def check_key(self, offered: Collection[str], client: str) -> None:
-        if _is_loopback(client) and not self.loopback_needs_key:
+        if is_loopback(client) and not self.loopback_needs_key:
             return
-        expected = self.api_key.encode()
+        expected = self.api_key().encode()
         if not any(hmac.compare_digest(key.encode(errors="replace"), expected) for key in offered):
             source = "--api-key set" if self.loopback_needs_key else "`node key --api` prints"
             message = f"Send the key that {source}, as `Authorization: Bearer KEY`."
             raise Failure(Kind.UNAUTHORIZED, message, code="invalid_api_key")
 
     def _is_ours(self, name: str) -> bool:
-        return name in self.names or _is_loopback(name) or name in self.addresses()
+        return name in self.names or is_loopback(name) or name in self.addresses()
 
 
 ACCESS = web.AppKey("access", Access)
@@ -90,7 +90,7 @@ def _host_and_port(url: str) -> tuple[str, int | None]:
         return "", None
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     try:
         return ip_address(address.removeprefix("::ffff:")).is_loopback
     except ValueError:

@@ -1,24 +1,32 @@
 """The HTTP server."""
 
+import asyncio
 import errno
+import json
 import socket
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import cast
 
 from aiohttp import web
 
 from node.api.access import ACCESS, Access, add_cors_headers, guard
 from node.api.http import MAX_BODY_BYTES, SERVICES, errors_as_json
+from node.api.observe import METERS, Meters, observe
 from node.api.routes import all_routes
 from node.cluster.services import Services
 from node.config import DEFAULT_PORT, UsageError
 
 PORTS_TRIED = 100
+MAX_CONNECTIONS = 1024
+IDLE_SECONDS = 120.0  # For a connection with no request under way.
 
 
 def make_app(services: Services, access: Access) -> web.Application:
-    app = web.Application(middlewares=[errors_as_json, guard], client_max_size=MAX_BODY_BYTES)
-    app[SERVICES], app[ACCESS] = services, access
+    middlewares = [observe, errors_as_json, guard]
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+    app[SERVICES], app[ACCESS], app[METERS] = services, access, Meters()
     app.on_response_prepare.append(add_cors_headers)
     app.add_routes(all_routes())
     return app
@@ -47,14 +55,57 @@ def _bind_all(hosts: Sequence[str], port: int) -> list[socket.socket]:
         return sockets
 
 
-@asynccontextmanager
-async def serving(app: web.Application, sockets: Sequence[socket.socket]) -> AsyncIterator[None]:
-    # Without handler_cancellation, a cluster would go on decoding for a client that has gone.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.2)
-    await runner.setup()
-    try:
+class HttpServer:
+    def __init__(self, app: web.Application) -> None:
+        # Without handler_cancellation, a cluster would go on decoding for a client that has gone.
+        self._runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            keepalive_timeout=IDLE_SECONDS,
+            shutdown_timeout=0.2,
+        )
+        self._listeners: dict[str, asyncio.Server] = {}  # By host.
+        self._port = 0
+
+    async def start(self, sockets: Sequence[socket.socket]) -> None:
+        await self._runner.setup()
+        await self._listen(sockets)
+
+    async def move_to(self, hosts: Sequence[str]) -> None:
+        for host in self._listeners.keys() - set(hosts):
+            self._listeners.pop(host).close()
+        await self._listen(_bind_all([h for h in hosts if h not in self._listeners], self._port))
+
+    async def stop(self) -> None:
+        await self.move_to([])
+        await self._runner.cleanup()
+
+    async def _listen(self, sockets: Sequence[socket.socket]) -> None:
+        assert self._runner.server
+        door, loop = partial(_Door, self._runner.server), asyncio.get_running_loop()
         for listener in sockets:
-            await web.SockSite(runner, listener).start()
-        yield
-    finally:
-        await runner.cleanup()
+            host, self._port = listener.getsockname()[:2]
+            self._listeners[host] = await loop.create_server(door, sock=listener, backlog=512)
+
+
+class _Door(asyncio.Protocol):
+    """Hands a new connection to aiohttp, which has no limit of its own, or turns it away."""
+
+    def __init__(self, server: web.Server) -> None:
+        self._server = server
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if len(self._server.connections) < MAX_CONNECTIONS:
+            handler = self._server()
+            transport.set_protocol(handler)
+            handler.connection_made(transport)
+            return
+        message = f"This node has {MAX_CONNECTIONS} connections open, its limit. Try again soon."
+        body = json.dumps({"error": {"message": message, "type": "rate_limit_error"}})
+        cast(asyncio.Transport, transport).write(
+            "HTTP/1.1 429 Too Many Requests\r\nRetry-After: 1\r\nConnection: close\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        # Closing before the request has been read would reset the connection, and lose the answer.
+        asyncio.get_running_loop().call_later(1, transport.close)
