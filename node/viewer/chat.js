@@ -2,10 +2,10 @@
 
 import { events, explain } from "./api.js";
 import { $, h, render } from "./dom.js";
-import { counted, dotted, milliseconds, rounded } from "./format.js";
+import { counted, dotted, milliseconds, rounded, shortName } from "./format.js";
 import { markdown } from "./markdown.js";
 
-const CHAT_KINDS = [undefined, "text", "chat", "vision"];
+const CHAT_KINDS = ["text", "vision"];
 const MOST_IMAGE_BYTES = 20e6;
 const NEAR_END_PX = 40;
 
@@ -20,8 +20,9 @@ function currentModel() {
 }
 
 export function offerModels(all) {
-  models = all.filter((model) => CHAT_KINDS.includes(model.kind ?? undefined));
-  render($("chat-model"), models.map(({ id }) => h("option", { key: id, value: id }, id)));
+  models = all.filter((model) => CHAT_KINDS.includes(model.kind ?? "text"));
+  const distinct = new Set(models.map(({ id }) => shortName(id))).size === models.length;
+  render($("chat-model"), models.map(({ id }) => h("option", { key: id, value: id }, distinct ? shortName(id) : id)));
   const id = currentModel()?.id ?? "";
   if ($("chat-model").value !== id) $("chat-model").value = id;
   draw();

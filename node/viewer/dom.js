@@ -20,6 +20,7 @@ export function render(parent, ...children) {
   const kept = new Set(identities.map((id) => spare.get(id)));
   for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();
 
+  const focused = document.activeElement;
   let next = parent.firstChild;
   views.forEach((view, index) => {
     const node = spare.get(identities[index]) ?? create(parent, view);
@@ -28,6 +29,8 @@ export function render(parent, ...children) {
     update(node, view);
     drawn.set(node, { identity: identities[index], view });
   });
+  // An element that is moved loses the focus.
+  if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
 }
 
 function identity(view, index) {
@@ -47,8 +50,8 @@ function update(node, view) {
     return;
   }
   for (const name in { ...before?.attributes, ...view.attributes }) {
-    const value = view.attributes[name];
-    if (name === "key" || value === before?.attributes[name]) continue;
+    const value = view.attributes[name] ?? null;
+    if (name === "key" || value === (before?.attributes[name] ?? null)) continue;
     if (name.startsWith("on")) node[name] = value;
     else if (name === "style") node.style.cssText = value ?? ""; // The CSP forbids the attribute.
     else if (value == null) node.removeAttribute(name);

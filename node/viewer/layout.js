@@ -1,6 +1,12 @@
 // The geometry of the topology picture. Nothing here touches the page.
 
-const SAMPLES = 60;
+const SAMPLES = 120;
+const LANE_WIDTH = 11;
+const LABEL_SPOTS = [0.45, 0.4, 0.5, 0.35, 0.6, 0.25, 0.7, 0.15, 0.8]; // Along a line, best first.
+
+function touches(box, { x, y, width = 0, height = 0 }) {
+  return 2 * Math.abs(x - box.x) < box.width + width + 2 && 2 * Math.abs(y - box.y) < box.height + height + 2;
+}
 
 /** Nodes in the order of the longest ring, so that its hops join neighbours. */
 export function ringOrder({ nodes, placements }) {
@@ -28,37 +34,60 @@ export function seating(count, mostAcross) {
   return { across, seats };
 }
 
-/** A point `distance` to the left of the way from box `a` to box `b`, halfway along it. */
-export function beside(a, b, distance) {
-  const length = Math.hypot(b.x - a.x, b.y - a.y) || 1;
+/** `point`, moved `distance` to the left of the way from `a` to `b`. */
+function leftward(point, a, b, distance) {
+  const scale = distance / (Math.hypot(b.x - a.x, b.y - a.y) || 1);
+  return { x: point.x + (b.y - a.y) * scale, y: point.y - (b.x - a.x) * scale };
+}
+
+const mix = (a, b, t) => ({ x: a.x + (b.x - a.x) * t, y: a.y + (b.y - a.y) * t });
+
+/** A Bézier curve: its path, and marks on the part that no box hides. */
+function curve(controls, boxes) {
+  const at = (points, t) => {
+    if (points.length > 2) return at(points.slice(1).map((next, i) => mix(points[i], next, t)), t);
+    const [a, b] = points;
+    return { ...mix(a, b, t), degrees: (Math.atan2(b.y - a.y, b.x - a.x) * 180) / Math.PI };
+  };
+  const points = Array.from({ length: SAMPLES + 1 }, (_, i) => at(controls, i / SAMPLES));
+  const visible = points.filter((point) => !boxes.some((box) => touches(box, point)));
   return {
-    x: (a.x + b.x) / 2 + ((b.y - a.y) / length) * distance,
-    y: (a.y + b.y) / 2 - ((b.x - a.x) / length) * distance,
+    path: `M${points.map(({ x, y }) => `${x.toFixed(1)},${y.toFixed(1)}`).join(" ")}`,
+    mark: (fraction) => visible[Math.round(fraction * (visible.length - 1))] ?? at(controls, 0.5),
   };
 }
 
-/** The curve from box `a` to box `b` by way of `via`: its path, and marks on the part that shows. */
-export function curve(a, b, via, boxes) {
-  const pull = { x: 2 * via.x - (a.x + b.x) / 2, y: 2 * via.y - (a.y + b.y) / 2 };
-  const at = (t) => {
-    const along = (axis) => (1 - t) ** 2 * a[axis] + 2 * t * (1 - t) * pull[axis] + t ** 2 * b[axis];
-    const slope = (axis) => (1 - t) * (pull[axis] - a[axis]) + t * (b[axis] - pull[axis]);
-    return { x: along("x"), y: along("y"), degrees: (Math.atan2(slope("y"), slope("x")) * 180) / Math.PI };
+/** Between neighbours. It bows to its left, so that the way back is another line. */
+export function arc(a, b, lane, boxes) {
+  const bow = Math.hypot(b.x - a.x, b.y - a.y) * (boxes.length <= 4 ? 0.17 : 0.06) + lane * LANE_WIDTH;
+  return curve([a, leftward(mix(a, b, 0.5), a, b, 2 * bow), b], boxes);
+}
+
+/** Between any others, through the middle of the picture, where no card is. */
+export function chord(a, b, lane, boxes) {
+  const inward = (value, axis, margin) => {
+    const all = boxes.map((box) => box[axis]);
+    const [low, high] = [Math.min(...all) + margin, Math.max(...all) - margin];
+    return low < high ? Math.min(Math.max(value, low), high) : (low + high) / 2;
   };
-  const covers = (box, { x, y }) => Math.abs(x - box.x) < box.width / 2 && Math.abs(y - box.y) < box.height / 2;
-  const points = Array.from({ length: SAMPLES }, (_, i) => at(i / SAMPLES));
-  const visible = points.filter((point) => !boxes.some((box) => covers(box, point)));
-  return {
-    path: `M${a.x} ${a.y}Q${pull.x} ${pull.y} ${b.x} ${b.y}`,
-    mark: (fraction) => visible[Math.round(fraction * (visible.length - 1))] ?? at(0.5),
-  };
+  const [p, q] = [a, b].map(({ x, y, width, height }) => {
+    const inside = { x: inward(x, "x", width), y: inward(y, "y", height) };
+    return leftward(inside, a, b, ((1 + lane) * LANE_WIDTH) / 2);
+  });
+  return curve([a, p, p, p, q, q, q, b], boxes);
 }
 
 /** A ring of one stage: a loop that leaves the top of its box and comes back. */
 export function loop(box, lane) {
-  const [radius, top] = [30 + 9 * lane, box.y - box.height / 2];
+  const [across, up, top] = [26 + lane * 8, 22 + lane * 3, box.y - box.height / 2];
   return {
-    path: `M${box.x - radius} ${top}a${radius} ${radius} 0 0 1 ${2 * radius} 0`,
-    mark: () => ({ x: box.x + radius, y: top, degrees: 84 }),
+    path: `M${box.x - across} ${top}a${across} ${up} 0 0 1 ${2 * across} 0`,
+    mark: () => ({ x: box.x + across, y: top, degrees: 72 }),
   };
+}
+
+/** A place on `line` where something of that size hides nothing, if there is one. */
+export function roomOn(line, size, obstacles) {
+  const places = LABEL_SPOTS.map((spot) => ({ ...line.mark(spot), ...size }));
+  return places.find((place) => !obstacles.some((box) => touches(box, place)));
 }

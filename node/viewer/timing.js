@@ -38,7 +38,7 @@ function chart(cluster, placement) {
     ));
   return h("div.step", { key: placement.id },
     h("p.dot", { style: colour(cluster, placement) }, h("strong", {}, shortName(placement.model)), " ",
-      h("span.muted.verdict", {}, `The largest cost is ${largest.what}: ${largest.percent}% of a step.`)),
+      h("span.muted.verdict", {}, `· The largest cost is ${largest.what}: ${largest.percent}% of a step.`)),
     h("table", {},
       h("thead", {}, h("tr", {}, h("th", {}, "stage"), h("td.plot"), parts.map(([part]) => h("th", {}, part)))),
       h("tbody", {}, rows)),

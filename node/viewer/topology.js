@@ -5,7 +5,7 @@ import { bytes, colour, dotted, layers, milliseconds, rounded, shortName, width 
 import { ringOrder, seating } from "./layout.js";
 import { roundTrip, wires } from "./wires.js";
 
-const SEAT_WIDTH = 215;
+const SEAT_WIDTH = 200;
 const MOST_ROOMY = 4; // With more nodes, cards are smaller.
 const ARROWS = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 };
 

@@ -2,10 +2,11 @@
 
 import { h } from "./dom.js";
 import { colour, milliseconds, sum } from "./format.js";
-import { beside, curve, loop } from "./layout.js";
+import { arc, chord, loop, roomOn } from "./layout.js";
 
 const MOST_MESHED = 4; // With more nodes, only neighbours' links are drawn.
-const LANE_WIDTH = 11;
+const LANES = 5;
+const LABEL = { width: 52, height: 18 };
 
 /** The mean of what the two ends measured, or null until one has. */
 export function roundTrip({ links }, a, b) {
@@ -17,28 +18,19 @@ export function roundTrip({ links }, a, b) {
 export function wires(cluster, boxes) {
   const count = boxes.length;
   const follows = (a, b) => boxes[(boxes.indexOf(a) + 1) % count] === b;
-  const centre = { x: sum(boxes.map((box) => box.x)) / count, y: sum(boxes.map((box) => box.y)) / count };
   const labels = new Map(); // One for each pair of nodes, on the first line between them.
   const pair = (a, b) => [a.id, b.id].sort().join();
 
   function between(a, b, lane) {
-    const length = Math.hypot(b.x - a.x, b.y - a.y);
-    let line;
-    if (follows(a, b) || follows(b, a)) {
-      line = curve(a, b, beside(a, b, length * (count <= 4 ? 0.17 : 0.06) + lane * LANE_WIDTH), boxes);
-    } else {
-      // Through the middle of the picture, where no card is.
-      const middle = beside(a, b, 6 + lane * LANE_WIDTH);
-      const inward = (axis) => middle[axis] + (centre[axis] - (a[axis] + b[axis]) / 2) * 0.7;
-      line = curve(a, b, { x: inward("x"), y: inward("y") }, boxes);
-    }
+    const line = (follows(a, b) || follows(b, a) ? arc : chord)(a, b, lane, boxes);
     const rtt = roundTrip(cluster, a.id, b.id);
-    const place = line.mark(follows(a, b) || follows(b, a) ? 0.45 : 0.25);
-    if (rtt != null && !labels.has(pair(a, b))) labels.set(pair(a, b), label(pair(a, b), place, rtt));
+    const place = roomOn(line, LABEL, [...boxes, ...labels.values()]);
+    if (rtt != null && place && !labels.has(pair(a, b))) labels.set(pair(a, b), { ...place, rtt });
     return line;
   }
 
-  const rings = cluster.placements.map((placement, lane) => {
+  const rings = cluster.placements.map((placement, order) => {
+    const lane = order % LANES;
     const stops = placement.stages.map((stage) => boxes.find((box) => box.id === stage.node));
     const hops = stops.map((a, index) => {
       const b = stops[(index + 1) % stops.length];
@@ -55,7 +47,7 @@ export function wires(cluster, boxes) {
       return h("path.link", { d: between(a, b, 0).path });
     }),
   );
-  return [h("g", {}, links), h("g", {}, rings), h("g", {}, [...labels.values()])];
+  return [h("g", {}, links), h("g", {}, rings), h("g", {}, [...labels].map(label))];
 }
 
 function hop({ path, mark }) {
@@ -67,9 +59,9 @@ function hop({ path, mark }) {
   );
 }
 
-function label(key, { x, y }, rtt) {
+function label([key, { x, y, width, height, rtt }]) {
   return h("g.rtt", { key, transform: `translate(${x} ${y})` },
-    h("rect", { x: -26, y: -9, width: 52, height: 18, rx: 9 }),
+    h("rect", { x: -width / 2, y: -height / 2, width, height, rx: height / 2 }),
     h("text", {}, milliseconds(rtt)),
   );
 }
