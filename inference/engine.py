@@ -3,9 +3,12 @@
 import asyncio
 import itertools
 import math
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
+from inference.activity import Activity, Meter
+from inference.admission import Admission, Room
 from inference.backend import Executor
 from inference.events import Finish, Progress, Token
 from inference.failure import Failure, Kind
@@ -15,13 +18,13 @@ from inference.scheduling.sequence import Sequence
 from inference.shards import LoadedShard
 from inference.stage import look_ahead
 from inference.step import Packet, Step, Work
-from inference.tasks import Mailbox, together
+from inference.tasks import Mailbox, race, together
 
 
 class Engine:
     """Sends steps out through `send`, and is given each back, in order, through `receive`.
 
-    Without `send` it is a ring of one stage.
+    Without `send` it is a ring of one stage; without `room`, memory has no limit.
     """
 
     def __init__(
@@ -30,6 +33,7 @@ class Engine:
         executor: Executor,
         pace: Pace,
         send: Callable[[Packet], None] | None = None,
+        room: Room | None = None,
     ) -> None:
         self._shard, self._executor = shard, executor
         self._send = send or self.receive
@@ -39,8 +43,8 @@ class Engine:
         self._readers: dict[int, tuple[Sequence, Mailbox[Progress]]] = {}
         self._returned: deque[Packet] = deque()
         self._wake = asyncio.Event()
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._admission = Admission(self._scheduler, pace, room, self._wake.set, self._remove)
+        self._meter = Meter()
         self._failure: Failure | None = None
 
     async def generate(self, journal: Journal) -> AsyncGenerator[Progress]:
@@ -52,10 +56,8 @@ class Engine:
         if sequence.complete:
             yield Progress(finish=Finish.LENGTH)
             return
+        self._admission.add(sequence)
         self._readers[sequence.id] = sequence, mailbox
-        self._scheduler.add(sequence)
-        self._idle.clear()
-        self._wake.set()
         try:
             while True:
                 progress = _joined(await mailbox.take_all())
@@ -66,10 +68,39 @@ class Engine:
             self._remove(sequence.id)
 
     def receive(self, packet: Packet) -> None:
+        self._meter.returned(packet, time.perf_counter())
         self._returned.append(packet)
         self._wake.set()
 
     async def run(self) -> None:
+        await race(self._admission.run(), self._step_forever())
+
+    def activity(self) -> Activity:
+        admission = self._admission
+        return self._meter.read(len(admission.running), len(admission.waiting), time.perf_counter())
+
+    def stop_newest(self, failure: Failure) -> None:
+        if self._admission.running:
+            self._remove(max(self._admission.running), failure)
+
+    async def warm_up(self) -> None:
+        """Compile the kernels of common steps, and prove the ring."""
+
+        async def finish(journal: Journal) -> None:
+            async for _ in self.generate(journal):
+                pass
+
+        await together(
+            finish(Journal((0, 1, 2), 2, Sampling(top_p=0.9))),
+            finish(Journal((0, 1, 2, 3), 3, Sampling(temperature=0))),
+        )
+
+    def fail(self, failure: Failure) -> None:
+        self._failure = failure
+        for sequence in list(self._readers):
+            self._remove(sequence, failure)
+
+    async def _step_forever(self) -> None:
         scheduler = self._scheduler
         while True:
             self._wake.clear()
@@ -85,26 +116,6 @@ class Engine:
                     await look_ahead(self._shard, self._executor)
                 await self._wake.wait()
 
-    async def warm_up(self) -> None:
-        """Compile the kernels of common steps, and prove the ring."""
-
-        async def finish(journal: Journal) -> None:
-            async for _ in self.generate(journal):
-                pass
-
-        await together(
-            finish(Journal((0, 1, 2), 2, Sampling(top_p=0.9))),
-            finish(Journal((0, 1, 2, 3), 3, Sampling(temperature=0))),
-        )
-
-    async def drain(self) -> None:
-        await self._idle.wait()
-
-    def fail(self, failure: Failure) -> None:
-        self._failure = failure
-        for sequence in list(self._readers):
-            self._remove(sequence, failure)
-
     async def _land(self, packet: Packet) -> Step | None:
         """Return the step if its tokens can wait until the next one is under way."""
         step, submit = packet.step, self._executor.submit
@@ -118,10 +129,15 @@ class Engine:
 
     async def _launch(self, step: Step, unread: Step | None) -> None:
         """Reading `unread` only behind `step` keeps the device from idling between the two."""
-        journals = [sequence.journal for sequence in self._scheduler.sequences(step)]
+        sequences, started = self._scheduler.sequences(step), time.perf_counter()
+        journals = [sequence.journal for sequence in sequences]
         begun = self._executor.submit(self._shard.begin, step, journals)
         reading = self._executor.submit(self._shard.read, unread) if unread else None
-        self._send(await begun)
+        packet = await begun
+        self._meter.sent(step, started, time.perf_counter())
+        self._send(packet)
+        if any(sequence.is_near_its_reserve for sequence in sequences):
+            self._admission.reconsider()
         if unread and reading:
             await self._record(unread, reading)
 
@@ -142,6 +158,7 @@ class Engine:
             return
         sequence, mailbox = self._readers[sequence_id]
         progress = sequence.record(work, tokens)
+        self._meter.tokens += len(progress.tokens)
         if tokens:
             mailbox.put(progress)
         if progress.finish:
@@ -152,10 +169,8 @@ class Engine:
             sequence, mailbox = reader
             if failure:
                 mailbox.close(failure)
-            self._scheduler.remove(sequence)
+            self._admission.remove(sequence)
             self._wake.set()
-        if not self._readers:
-            self._idle.set()
 
 
 def _joined(backlog: list[Progress]) -> Progress:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from inference.kinds import ModelKind
+
 Dtype = Literal["float32", "float16", "bfloat16"]
 
 
@@ -52,11 +54,37 @@ class ModelProfile:
 
 
 @dataclass(frozen=True)
+class Demand:
+    """What a pipeline's running sequences need of each of its stages."""
+
+    tokens: int = 0  # In caches, padding and copies included.
+    sequences: int = 0
+    chunk: int = 0  # The most tokens in a step.
+    context: int = 0  # The most that they attend to.
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that one stage takes."""
+
+    weights: int
+    per_token: int = 0
+    per_sequence: int = 0
+    per_chunk_token: int = 0  # One layer's activations.
+    per_score: int = 0  # Unfused attention scores each token of a chunk against the context.
+
+    def size(self, demand: Demand) -> int:
+        caches = self.per_token * demand.tokens + self.per_sequence * demand.sequences
+        scratch = demand.chunk * (self.per_chunk_token + self.per_score * demand.context)
+        return self.weights + caches + scratch
+
+
+@dataclass(frozen=True)
 class StageSpec:
     node: str
     start: int
     stop: int
-    lease: int  # Bytes.
+    lease: int  # Bytes, at first and when idle.
 
 
 @dataclass(frozen=True)
@@ -70,6 +98,11 @@ class PipelineSpec:
     stages: tuple[StageSpec, ...]  # The head first.
     devices: int = 1  # How many stages can compute at once.
     why_whole: str | None = None
+    footprints: tuple[Footprint, ...] = ()  # By stage.
+    kind: ModelKind = ModelKind.TEXT
+    why: str = ""  # These nodes and cuts.
+    seconds: float = 0.0  # Predicted, for a token.
+    min_nodes: int | None = None  # If a client asked for it.
 
     @property
     def nodes(self) -> list[str]:

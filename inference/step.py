@@ -29,7 +29,16 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """Seconds that a step spent on one stage."""
+
+    wait: float
+    compute: float
+
+
+@dataclass(frozen=True)
 class Packet:
     step: Step
     hidden: bytes = b""
     error: str | None = None  # Set by the stage that failed; later ones only pass it on.
+    timings: tuple[Timing, ...] = ()  # Of the stages after the head, so far.

@@ -59,3 +59,13 @@ async def _wait(work: tuple[Awaitable[T], ...], until: str) -> list[T]:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def within(seconds: float | None, work: Awaitable[object]) -> bool:
+    """Whether `work` ended in time. If not, it is cancelled."""
+    try:
+        async with asyncio.timeout(seconds):
+            await work
+    except TimeoutError:
+        return False
+    return True

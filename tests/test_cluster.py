@@ -8,7 +8,7 @@ from inference.backend.loading import profile_model
 from node.policy.placement import stage_bytes
 from node.process import wait_for
 from tests.models import LLAMA
-from tests.nodes import chunks, cluster, complete, endless, holders, send
+from tests.nodes import cluster, complete, endless, holders, send
 
 
 def total(node, read):
@@ -41,19 +41,13 @@ def test_a_hang_up_frees_every_stage(pair, ingress):
 def test_placement_by_memory_and_heads_on_opposite_nodes(nodes, make_model, on_mlx):
     # The embedding dominates, so the head is the fuller node and the next head the other.
     root, config = nodes.folder / "models", LLAMA | {"vocab_size": 4096}
-    for seed, name in enumerate(("one", "two", "three")):
+    for seed, name in enumerate(("one", "two")):
         make_model(root / name, config, seed=seed)
-    make_model(root / "huge", config | {"num_hidden_layers": 32})
     whole = stage_bytes(on_mlx(profile_model, root / "one"), 0, 4)
     first, second = nodes.cluster(2, "--model-dir", root, "--memory", int(whole * 1.3))
 
     unsplit = {model: complete(first, model, max_tokens=40) for model in ("one", "two")}
     assert sorted(holders(first, "one") + holders(first, "two")) == ["n1", "n2"]
-    status, answer = send(second, "/v1/cluster/load", {"model": "three"})
-    assert (status, answer["error"]["code"]) == (503, "memory_in_use")
-    status, answer = send(second, "/v1/cluster/load", {"model": "huge"})
-    assert status == 507 and "--memory" in answer["error"]["message"]
-    assert len(cluster(first)["placements"]) == 2
 
     for model in unsplit:
         first.ask("/v1/cluster/unload", {"model": model})
@@ -64,22 +58,6 @@ def test_placement_by_memory_and_heads_on_opposite_nodes(nodes, make_model, on_m
     with ThreadPoolExecutor(len(jobs)) as pool:
         texts = list(pool.map(lambda job: complete(*job, max_tokens=40), jobs))
     assert texts == [unsplit[model] for _, model in jobs]
-
-
-def test_a_dead_stage_or_head_fails_its_requests_and_the_next_is_placed_anew(nodes, model_dir):
-    options = ("--model-dir", model_dir, "--min-nodes", 3, "--model", "long")
-    alive = {node.name: node for node in nodes.cluster(3, *options)}
-    expected = complete(alive["n1"], model=None)
-    for position in (1, 0):
-        names = holders(next(iter(alive.values())), "long")
-        assert len(names) == len(alive)
-        victim, ingress = alive.pop(names[position]), alive[names[-1]]
-        with endless(ingress) as response:
-            victim.process.kill()
-            *_, last = chunks(response)
-        assert repr(victim.name) in last["error"]["message"]
-        assert complete(ingress, "long") == expected
-    assert holders(ingress, "long") == [ingress.name]
 
 
 def test_models_that_only_some_nodes_have_or_that_are_broken(nodes, tiny, make_model):

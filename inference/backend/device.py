@@ -3,6 +3,7 @@
 import gc
 import logging
 import platform
+from contextlib import suppress
 from importlib import metadata
 
 import mlx.core as mx
@@ -18,7 +19,6 @@ FREED_BUFFERS_SHARE = 0.05
 
 def prepare_device() -> Device:
     device = _describe()
-    mx.set_cache_limit(int(device.memory * FREED_BUFFERS_SHARE))
     if device.kind == "cpu" and any(metadata.distributions(name="mlx-cuda-13")):
         log.warning(
             "MLX is on the CPU though its CUDA build is installed. If this machine has a GPU, "
@@ -35,6 +35,16 @@ def _describe() -> Device:
     if mx.metal.is_available():
         return Device("metal", name, int(info["max_recommended_working_set_size"]))
     return Device("cuda", name, int(int(info["total_memory"]) * 0.9))
+
+
+def limit_memory(budget: int, wired: int) -> None:
+    """Wiring keeps macOS from paging weights out; wiring more than them risks kernel panics."""
+    mx.set_cache_limit(int(budget * FREED_BUFFERS_SHARE))
+    if mx.metal.is_available():
+        mx.synchronize()
+        # Before macOS 15 there is no wiring.
+        with suppress(RuntimeError, ValueError):
+            mx.set_wired_limit(min(wired, _describe().memory))
 
 
 def memory_use() -> MemoryUse:

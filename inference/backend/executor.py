@@ -17,6 +17,7 @@ class Executor:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self.jobs_done = 0
         threading.Thread(target=self._work, name="mlx", daemon=True).start()
 
     def submit(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
@@ -32,6 +33,7 @@ class Executor:
         while True:
             # A call of its own, so that no local keeps the last job's arrays alive.
             _run(*self._jobs.get())
+            self.jobs_done += 1
 
 
 def _run(job: Callable[[], T], future: Future[T]) -> None:

@@ -7,6 +7,9 @@ import asyncio
 from pathlib import Path
 
 from inference.backend.executor import Executor
+from inference.backend.resident import Resident
+from inference.jobs import LoadedWorker
+from inference.kinds import ModelKind
 from inference.shards import LoadedShard
 from inference.spec import Device, Dtype, MemoryUse, ModelProfile, Shard
 from inference.text.tokenizer import Tokenizer
@@ -26,6 +29,14 @@ class Backend:
 
         return await self.executor.run(job)
 
+    async def limit_memory(self, budget: int, wired: int) -> None:
+        def job() -> None:
+            from inference.backend.device import limit_memory
+
+            limit_memory(budget, wired)
+
+        await self.executor.run(job)
+
     async def memory_use(self) -> MemoryUse:
         def job() -> MemoryUse:
             from inference.backend.device import memory_use
@@ -42,22 +53,30 @@ class Backend:
 
         return await self.executor.run(job)
 
-    async def load(self, path: Path, shard: Shard) -> LoadedShard:
+    async def load(self, path: Path, shard: Shard, resident: Resident | None = None) -> LoadedShard:
         def job() -> LoadedShard:
             from inference.backend.loading import load_model_shard
 
-            return load_model_shard(path, shard, trust_remote_code=self._trust)
+            return load_model_shard(path, shard, trust_remote_code=self._trust, resident=resident)
 
         return await self.executor.run(job)
 
-    async def unload(self, shard: LoadedShard | None) -> None:
+    async def load_worker(self, path: Path, kind: ModelKind, dtype: Dtype | None) -> LoadedWorker:
+        def job() -> LoadedWorker:
+            from inference.backend.workers import load_worker
+
+            return load_worker(path, kind, dtype, trust_remote_code=self._trust)
+
+        return await self.executor.run(job)
+
+    async def unload(self, *loaded: LoadedShard | LoadedWorker | Resident | None) -> None:
         """Return once the memory is back, also that of a load that failed or was abandoned."""
 
         def job() -> None:
             from inference.backend.device import release_memory
 
-            if shard:
-                shard.close()
+            for each in filter(None, loaded):
+                each.close()
             release_memory()
 
         await self.executor.run(job)

@@ -23,3 +23,6 @@ class Resident:
         if name not in self._arrays:
             self._arrays[name] = array
             self.size += array.nbytes
+
+    def close(self) -> None:
+        self.keep_only(())

@@ -1,10 +1,13 @@
 """Which sequences decode together."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+from inference.spec import Demand
 
 # A batched cache costs rows x longest, so a group's lengths stay within a factor of two,
 # give or take this many tokens.
 PADDING_ALLOWED = 512
+CACHE_STEP = 256  # mlx-lm grows a cache by this many tokens.
 
 
 def choose_group(groups: Sequence[Sequence[int]], length: int, rows: int, aim: int) -> int | None:
@@ -21,3 +24,11 @@ def choose_group(groups: Sequence[Sequence[int]], length: int, rows: int, aim: i
         and max(length, *lengths) <= 2 * min(length, *lengths) + PADDING_ALLOWED
     ]
     return min(fitting, key=lambda index: len(groups[index]), default=None)
+
+
+def demand_of(lengths: Collection[int], chunk: int) -> Demand:
+    """The most that sequences of these lengths can take, however they are grouped."""
+    longest = max(lengths, default=0)
+    padded = sum(min(longest, 2 * length + PADDING_ALLOWED) + CACHE_STEP for length in lengths)
+    copies = 2 if len(lengths) > 1 else 1  # Regrouping copies a group's cache.
+    return Demand(padded * copies, len(lengths) * copies, min(chunk, longest), longest)

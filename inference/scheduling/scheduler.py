@@ -7,7 +7,6 @@ from inference.scheduling.groups import choose_group
 from inference.scheduling.sequence import Sequence
 from inference.step import Row, Step, Work
 
-MAX_RUNNING = 64
 MAX_ROWS = 32
 SCORE_CHUNK = 128  # Scoring holds a chunk x vocabulary array of float32.
 
@@ -31,8 +30,9 @@ class Pace:
 class Scheduler:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
+        self.chunk_limit = pace.lone_chunk  # What there is memory for.
         self._step_ids = itertools.count()
-        self._sequences: dict[int, Sequence] = {}  # Oldest first. Those past MAX_RUNNING wait.
+        self._sequences: dict[int, Sequence] = {}  # Oldest first.
         self._groups: list[list[Sequence]] = []  # Longest without a step first.
         self._to_free: list[int] = []
         self._in_ring: dict[int, list[Sequence]] = {}
@@ -52,7 +52,7 @@ class Scheduler:
     def next_step(self) -> Step | None:
         if len(self._in_ring) >= self._pace.stages:
             return None
-        running = list(itertools.islice(self._sequences.values(), MAX_RUNNING))
+        running = list(self._sequences.values())
         self._seat(running)
         group = next(filter(_is_ready, self._groups), None)
         prefilling = [s for s in running if s.prefill_left or not s.scheduled]
@@ -91,7 +91,11 @@ class Scheduler:
             return self._step(Work.DECODE, [sequence], 1)
         chunk = self._pace.lone_chunk if len(self._sequences) == 1 else self._pace.chunk
         work = Work.SCORE if sequence.journal.score_prompt else Work.PREFILL
-        count = min(sequence.prefill_left, min(chunk, SCORE_CHUNK) if work is Work.SCORE else chunk)
+        count = min(
+            sequence.prefill_left,
+            self.chunk_limit,
+            min(chunk, SCORE_CHUNK) if work is Work.SCORE else chunk,
+        )
         self._prefill_credit -= count
         return self._step(work, [sequence], count)
 

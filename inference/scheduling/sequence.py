@@ -4,6 +4,8 @@ from inference.events import Finish, Progress, Token
 from inference.request import Journal
 from inference.step import Row, Work
 
+RESERVE_AHEAD = 256  # Tokens.
+
 
 class Sequence:
     """All known tokens but the last are prefilled. The last is the first to be decoded."""
@@ -15,6 +17,7 @@ class Sequence:
         self._known = [*journal.prompt, *journal.reply]
         self._prefill_end = len(self._known) - 1
         self._end = len(journal.prompt) + journal.max_tokens - 1
+        self.reserved = self._end  # Positions that there is memory for.
         self._tokens_due = journal.max_tokens - len(journal.reply)
         self._scores_due = len(journal.prompt) - 1 if journal.score_prompt else 0
 
@@ -33,7 +36,15 @@ class Sequence:
     @property
     def can_decode(self) -> bool:
         # Only once its prefill is back: had that failed, it would fail its batch-mates too.
-        return not self.prefill_left and not self.steps_in_ring and self.scheduled < self._end
+        return not self.prefill_left and not self.steps_in_ring and self.scheduled < self.reserved
+
+    @property
+    def is_near_its_reserve(self) -> bool:
+        return self.reserved < self._end and self.reserved - self.scheduled <= RESERVE_AHEAD // 2
+
+    @property
+    def next_reserve(self) -> int:
+        return min(self._end, max(self._prefill_end, self.scheduled) + RESERVE_AHEAD)
 
     def take(self, count: int) -> Row:
         start = self.scheduled

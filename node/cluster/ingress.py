@@ -5,38 +5,58 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
+from inference.admission import too_long
 from inference.events import Event, Usage
-from inference.failure import Failure, Kind, as_failure
+from inference.failure import as_failure
+from inference.jobs import Job, JobResult
 from inference.request import Request
 from inference.spec import PipelineSpec
 from inference.tasks import Mailbox
 from inference.text.transcript import Transcript
 from node.cluster import messages
+from node.cluster.failover import Failover
 from node.cluster.library import Library
-from node.cluster.messages import Generate
+from node.cluster.messages import DoJob, Generate
 from node.cluster.naming import Naming
-from node.cluster.placer import ATTEMPTS, RETRY_SECONDS, Placer
-from node.cluster.rpc import Rpc
+from node.cluster.placer import Placer
+from node.cluster.pool import Pool
 
 
 class Reply:
-    """A request that has passed every check, and whose model is ready."""
+    """A request that has passed every check that needs no weights."""
 
     def __init__(
-        self, spec: PipelineSpec, transcripts: list[Transcript], prompt_tokens: int, by: "Ingress"
+        self,
+        model: str,
+        transcripts: list[Transcript],
+        prompts: list[int],
+        ttl: float | None,
+        by: "Ingress",
     ) -> None:
-        self.model = spec.model
-        self._spec, self._transcripts, self._prompt_tokens = spec, transcripts, prompt_tokens
+        """`prompts` are the prompts' lengths."""
+        self.model, self.prompt_tokens = model, sum(prompts)
+        self._transcripts, self._longest, self._ttl = transcripts, max(prompts), ttl
         self._ingress = by
-        self._started = time.perf_counter()
+        self._started: float | None = None
         self._first_token_at: float | None = None
 
     async def ready(self) -> None:
         """Wait until the model is placed."""
+        if self._started is None:
+            spec = await self._ingress.placer.pipeline(self.model)
+            longest = self._ingress.pool.longest_context_ever(spec)
+            # Nothing fits on a node that has just gone; that is failover's business.
+            if 0 < longest < self._longest:
+                raise too_long(self._longest, longest)
+            if self._ttl is not None:
+                await self._ingress.placer.keep(self.model, self._ttl)
+            self._started = time.perf_counter()
 
     async def events(self) -> AsyncGenerator[Event]:
         """Closing the iterator cancels the request on every node."""
+        await self.ready()
         outbox = Mailbox[Event | None]()
         tasks = [asyncio.create_task(self._relay(each, outbox)) for each in self._transcripts]
         try:
@@ -54,25 +74,14 @@ class Reply:
 
     async def _relay(self, transcript: Transcript, outbox: Mailbox[Event | None]) -> None:
         try:
-            await self._complete(transcript, outbox)
+            attempt = partial(self._follow, transcript, outbox)
+            await self._ingress.failover.run(self.model, attempt, lambda: len(transcript.reply))
             outbox.put(None)
         except Exception as error:  # noqa: BLE001 (raised again in `events`)
             outbox.close(as_failure(error))
 
-    async def _complete(self, transcript: Transcript, outbox: Mailbox[Event | None]) -> None:
-        spec, attempt = self._spec, 1
-        while True:
-            try:
-                return await self._follow(spec, transcript, outbox)
-            except Failure as failure:
-                # Our view may have been out of date, so a reply that has not begun tries again.
-                if failure.kind is not Kind.LOST or transcript.reply or attempt == ATTEMPTS:
-                    raise
-            await asyncio.sleep(RETRY_SECONDS * attempt)
-            spec, attempt = await self._ingress.placer.pipeline(self.model), attempt + 1
-
     async def _follow(
-        self, spec: PipelineSpec, transcript: Transcript, outbox: Mailbox[Event | None]
+        self, transcript: Transcript, outbox: Mailbox[Event | None], spec: PipelineSpec
     ) -> None:
         ask = Generate(spec.id, transcript.journal())
         async with aclosing(self._ingress.rpc.stream(spec.head, messages.GENERATE, ask)) as stream:
@@ -89,16 +98,18 @@ class Reply:
         first = self._first_token_at or now
         tokens = sum(len(transcript.reply) for transcript in self._transcripts)
         rate = (tokens - 1) / (now - first) if tokens > 1 else 0.0
-        return Usage(self._prompt_tokens, tokens, first - self._started, now - first, rate)
+        return Usage(self.prompt_tokens, tokens, first - (self._started or now), now - first, rate)
 
 
 class Ingress:
-    def __init__(self, rpc: Rpc, library: Library, naming: Naming, placer: Placer) -> None:
-        self._naming = naming
-        self.rpc, self.placer, self._library = rpc, placer, library
+    def __init__(self, pool: Pool, library: Library, naming: Naming, placer: Placer) -> None:
+        self.pool, self.rpc, self.placer = pool, pool.rpc, placer
+        self.failover = Failover(pool.view, placer)
+        self._library, self._naming = library, naming
 
     async def open(self, request: Request) -> Reply:
-        """Raises what can be known before the first token; bad input before any loading."""
+        """Refuses bad input before any loading."""
+        name, request = request.model, self._naming.apply(request)
         model = self._naming.resolve(request.model)
         text = await self._library.text(model)
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
@@ -107,5 +118,13 @@ class Ingress:
             Transcript(index, journal, request, text.tokenizer)
             for index, journal in enumerate(journals)
         ]
-        prompt_tokens = sum(len(journal.prompt) for journal in journals if journal.choice == 0)
-        return Reply(await self.placer.pipeline(model), transcripts, prompt_tokens, self)
+        prompts = [len(journal.prompt) for journal in journals if journal.choice == 0]
+        ttl = self._naming.defaults(name).ttl
+        profile_ttl = None if ttl == self._naming.defaults(model).ttl else ttl
+        return Reply(model, transcripts, prompts, profile_ttl, self)
+
+    async def work(self, model: str, job: Job) -> JobResult:
+        """Run a job on a model that does not generate."""
+        return await self.failover.run(
+            model, lambda spec: self.rpc.call(spec.head, messages.WORK, DoJob(spec.id, job))
+        )

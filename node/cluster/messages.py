@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from inference.activity import Activity
 from inference.events import Progress
+from inference.jobs import Job, JobResult
 from inference.request import Journal
 from inference.spec import Device, Dtype, MemoryUse, PipelineSpec
 from inference.step import Packet
@@ -17,12 +19,24 @@ class Phase(StrEnum):
     DRAINING = "draining"
 
 
+class Condition(StrEnum):
+    WELL = "well"
+    SHORT_OF_MEMORY = "short_of_memory"  # Its machine is, whatever its budget says.
+    STUCK = "stuck"
+    LEAVING = "leaving"
+
+
 @dataclass(frozen=True)
 class Placement:
     """A pipeline, as its head announces it."""
 
     spec: PipelineSpec
     phase: Phase
+    idle_since: float | None = None  # By the head's calendar clock. None while it loads or works.
+    pinned: bool = False
+    ttl: float | None = None
+    loading_seconds: float = 0.0
+    activity: Activity = field(default_factory=Activity)
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,10 @@ class Lease:
     pipeline: str
     model: str
     size: int
+    layers: tuple[int, int] = (0, 0)
+    weights: int = 0  # The rest is for caches and working buffers.
+    loaded: int = 0  # Of the weights.
+    spare: bool = False  # Weights kept from a lost pipeline for the next. Anyone may have the room.
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,9 @@ class NodeState:
     dtype: Dtype | None = None
     default_model: str | None = None
     inventory: Inventory = field(default_factory=Inventory)
+    reaches: tuple[str, ...] = ()  # The peers that answer it.
+    condition: Condition = Condition.WELL
+    used: int = 0
     leases: tuple[Lease, ...] = ()
     placements: tuple[Placement, ...] = ()  # Of which it is the head.
     memory: MemoryUse = field(default_factory=MemoryUse)
@@ -50,14 +71,46 @@ class NodeState:
     rtt_ms: dict[str, float] = field(default_factory=dict)
 
     @property
-    def used(self) -> int:
-        return sum(lease.size for lease in self.leases)
+    def takes_work(self) -> bool:
+        return self.condition not in (Condition.LEAVING, Condition.STUCK)
 
 
 @dataclass(frozen=True)
 class PlaceModel:
     model: str
     min_nodes: int | None = None
+    afresh: bool = False  # Try even if the last load failed.
+
+
+@dataclass(frozen=True)
+class Reserve:
+    spec: PipelineSpec
+    size: int
+    replacing: tuple[str, ...] = ()  # Condemned pipelines, whose memory counts as free.
+
+
+@dataclass(frozen=True)
+class Unload:
+    pipeline: str
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class Keep:
+    pipeline: str
+    ttl: float
+
+
+@dataclass(frozen=True)
+class Release:
+    pipeline: str
+    keep_weights: bool = False
+
+
+@dataclass(frozen=True)
+class DoJob:
+    pipeline: str
+    job: Job
 
 
 @dataclass(frozen=True)
@@ -73,10 +126,16 @@ PLACE = Method[PlaceModel, PipelineSpec]("place", PlaceModel, PipelineSpec)
 START = Method[PipelineSpec, None]("start", PipelineSpec, None)
 AWAIT_READY = Method[str, None]("await_ready", str, None)
 GENERATE = Method[Generate, Progress]("generate", Generate, Progress)
-UNLOAD = Method[str, None]("unload", str, None)
+WORK = Method[DoJob, JobResult]("work", DoJob, JobResult)
+KEEP = Method[Keep, None]("keep", Keep, None)
+UNLOAD = Method[Unload, None]("unload", Unload, None)
+CONDEMN = Method[str, None]("condemn", str, None)  # If idle, hold its requests for what follows:
+EVICT = Method[str, None]("evict", str, None)
+PARDON = Method[str, None]("pardon", str, None)
 
 # To any stage.
-RESERVE = Method[PipelineSpec, None]("reserve", PipelineSpec, None)
+RESERVE = Method[Reserve, None]("reserve", Reserve, None)
+RESIZE = Method[Reserve, None]("resize", Reserve, None)
 LOAD = Method[str, None]("load", str, None)
 PACKETS = Method[str, Packet]("packets", str, Packet)  # One edge of the ring.
-RELEASE = Method[str, None]("release", str, None)
+RELEASE = Method[Release, None]("release", Release, None)

@@ -1,75 +1,104 @@
 """Finds or makes a model's pipeline. One node plans for each model, so only one copy loads."""
 
 import asyncio
-import secrets
-from collections.abc import Sequence
+from contextlib import suppress
 
-from inference.backend.gateway import Backend
 from inference.failure import Failure, Kind
-from inference.spec import ModelProfile, PipelineSpec, StageSpec
+from inference.spec import PipelineSpec
 from inference.tasks import together
 from node.cluster import messages
 from node.cluster.library import Library
 from node.cluster.lifetime import SingleFlight
-from node.cluster.messages import NodeState, Phase, PlaceModel
-from node.cluster.rpc import Rpc
+from node.cluster.messages import Keep, Phase, PlaceModel, Unload
+from node.cluster.planner import Planner
+from node.cluster.pool import Pool
 from node.cluster.stages import release_everywhere
-from node.cluster.view import ClusterView
-from node.config import format_size
-from node.policy.placement import Candidate, place, placer_of, stage_bytes
+from node.policy.placement import placer_of
 
-ATTEMPTS = 4
-RETRY_SECONDS = 0.25
+ATTEMPTS = 5
+RETRY_SECONDS = 0.2
+FAILURES_REMEMBERED = 256
 
 
 class Placer:
-    def __init__(self, view: ClusterView, rpc: Rpc, backend: Backend, library: Library) -> None:
-        self._view, self._rpc, self._backend, self._library = view, rpc, backend, library
+    def __init__(self, pool: Pool, library: Library, planner: Planner) -> None:
+        self._pool, self._view, self._rpc = pool, pool.view, pool.rpc
+        self._library, self._planner = library, planner
         self._placing = SingleFlight[PipelineSpec]()
-        rpc.serve(messages.PLACE, lambda ask: self._placing.run(ask.model, lambda: self._plan(ask)))
+        self._failed: dict[str, tuple[str, Failure]] = {}  # With the revision that failed.
+        self._rpc.serve(messages.PLACE, self._answer)
 
-    async def pipeline(self, model: str, min_nodes: int | None = None) -> PipelineSpec:
+    def placer_for(self, model: str) -> str:
+        sources = self._library.sources(model)
+        if not sources:
+            raise self._library.not_found(model)
+        return placer_of(model, [n.id for n in sources if n.takes_work] or [sources[0].id])
+
+    async def pipeline(
+        self, model: str, min_nodes: int | None = None, *, afresh: bool = False
+    ) -> PipelineSpec:
         """A ready pipeline of `model`, placed now if there is none."""
-        attempt = 1
+        ask, attempt = PlaceModel(model, min_nodes, afresh), 1
         while True:
             serving = self._view.serving(model)
             if serving and serving.phase is Phase.READY:
                 return serving.spec
-            if not (sources := self._library.sources(model)):
-                raise self._library.not_found(model)
-            placer = placer_of(model, (node.id for node in sources))
             try:
-                return await self._rpc.call(placer, messages.PLACE, PlaceModel(model, min_nodes))
+                return await self._rpc.call(self.placer_for(model), messages.PLACE, ask)
             except Failure as failure:
-                outdated = failure.kind is Kind.LOST or failure.code == "lease_refused"
-                if not outdated or attempt == ATTEMPTS:
+                if not _may_be_outdated(failure, attempt):
                     raise
             await asyncio.sleep(RETRY_SECONDS * attempt)
             attempt += 1
 
-    async def unload(self, model: str) -> bool:
-        """Waits for running requests, then for the memory. False if it was not loaded."""
+    async def unload(self, model: str, *, force: bool = False) -> bool:
+        """Waits for running requests unless forced, then for the memory. False if not loaded."""
         await self._view.membership.refresh()
         specs = [placement.spec for placement in self._view.placements(model)]
-        await together(*(self._rpc.call(spec.head, messages.UNLOAD, spec.id) for spec in specs))
+        await together(
+            *(self._rpc.call(s.head, messages.UNLOAD, Unload(s.id, force)) for s in specs)
+        )
         await self._view.membership.refresh()
         return bool(specs)
 
-    async def _plan(self, ask: PlaceModel) -> PipelineSpec:
+    async def keep(self, model: str, ttl: float) -> None:
+        """Set the idle seconds after which this load of `model` ends."""
+        if serving := self._view.serving(model):
+            with suppress(Failure):  # It has ended already.
+                await self._rpc.call(serving.spec.head, messages.KEEP, Keep(serving.spec.id, ttl))
+
+    async def _answer(self, ask: PlaceModel) -> PipelineSpec:
+        return await self._placing.run(ask.model, lambda: self._place_unless_hopeless(ask))
+
+    async def _place_unless_hopeless(self, ask: PlaceModel) -> PipelineSpec:
         if adopted := await self._adopt(ask.model):
             return adopted
+        revision = await self._library.revision(ask.model)
+        failed = self._failed.get(ask.model)
+        if failed and failed[0] == revision and not ask.afresh:
+            raise Failure(**vars(failed[1]))
+        self._failed.pop(ask.model, None)
+        try:
+            return await self._place(ask)
+        except Failure as failure:
+            # The model's own fault, unlike a lack of room or a lost peer.
+            if failure.kind in (Kind.INVALID, Kind.INTERNAL):
+                self._failed[ask.model] = revision, Failure(**vars(failure))
+                self._failed = dict(list(self._failed.items())[-FAILURES_REMEMBERED:])
+            raise
+
+    async def _place(self, ask: PlaceModel) -> PipelineSpec:
         described = await self._library.describe(ask.model)
-        fingerprint, dtype, profile = described.fingerprint, described.dtype, described.profile
-        if adopted := await self._adopt(ask.model):  # Minutes may have passed.
+        if adopted := await self._adopt(ask.model):  # Describing it may have taken long.
             return adopted
-        nodes = {node.id: node for node in self._library.sources(ask.model)}
-        min_nodes = ask.min_nodes or max(node.min_nodes for node in self._view.nodes.values())
-        stages = _fit(ask.model, profile, list(nodes.values()), min_nodes)
-        devices = len({_device_of(nodes[stage.node]) for stage in stages})
-        spec = PipelineSpec(
-            secrets.token_hex(6), ask.model, fingerprint, dtype, stages, devices, profile.why_whole
-        )
-        await self._reserve(spec)
+        proposal = await self._planner.propose(ask.model, described, ask.min_nodes)
+        spec = proposal.spec
+        sizes = {stage.node: stage.lease for stage in spec.stages}
+        try:
+            await self._pool.claim(messages.RESERVE, spec, sizes, proposal.victims)
+        except Failure:
+            await release_everywhere(self._view, self._rpc, spec)
+            raise
         await self._rpc.call(spec.head, messages.START, spec)
         return spec
 
@@ -83,47 +112,8 @@ class Placer:
             return serving.spec
         return None
 
-    async def _reserve(self, spec: PipelineSpec) -> None:
-        """All or none, in id order, so that of two placers after the same memory one wins."""
-        try:
-            for node in sorted(spec.nodes):
-                await self._rpc.call(node, messages.RESERVE, spec)
-        except Failure:
-            await release_everywhere(self._rpc, spec)
-            raise
 
-
-def _device_of(node: NodeState) -> str:
-    return node.id if node.device.kind == "cpu" else node.machine
-
-
-def _fit(
-    model: str, profile: ModelProfile, nodes: Sequence[NodeState], min_nodes: int
-) -> tuple[StageSpec, ...]:
-    def attempt(rooms: Sequence[int]) -> tuple[StageSpec, ...] | None:
-        pairs = zip(nodes, rooms, strict=True)
-        candidates = [Candidate(node.id, room, node.device.kind != "cpu") for node, room in pairs]
-        return place(profile, candidates, min_nodes)
-
-    # What is still leased to this model is left from a pipeline that has ended.
-    others = [[lease for lease in node.leases if lease.model != model] for node in nodes]
-    free = [n.budget - sum(x.size for x in held) for n, held in zip(nodes, others, strict=True)]
-    if stages := attempt(free):
-        return stages
-    needed = stage_bytes(profile, 0, len(profile.layers))
-    needs = f"{model!r} needs {format_size(needed)} ({needed} bytes)"
-    budgets = [node.budget for node in nodes]
-    if attempt(budgets):
-        holders = ", ".join(sorted({repr(lease.model) for held in others for lease in held}))
-        message = f"{needs}, and {format_size(sum(free))} are free. Unload one of: {holders}."
-        raise Failure(Kind.UNAVAILABLE, message, "model", "memory_in_use")
-    message = (
-        f"{needs}, and the {len(nodes)} node(s) that have its files hold "
-        f"{format_size(sum(budgets))} ({sum(budgets)} bytes) in all. "
-    )
-    if profile.why_whole:
-        message += f"It cannot be split: {profile.why_whole}. "
-    elif needed <= sum(budgets):
-        message += "No split at whole layers fits them. "
-    message += "Raise --memory, add a node, or use a quantized model."
-    raise Failure(Kind.CANNOT_FIT, message, "model", "insufficient_memory")
+def _may_be_outdated(failure: Failure, attempt: int) -> bool:
+    if failure.code == "memory_in_use":
+        return attempt == 1  # A model whose client has only just hung up still counts as busy.
+    return attempt < ATTEMPTS and (failure.kind is Kind.LOST or failure.code == "lease_refused")

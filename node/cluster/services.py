@@ -1,24 +1,29 @@
 """One node's part in the cluster, wired together."""
 
 import asyncio
-import logging
 
 from inference.backend.gateway import Backend
-from inference.failure import Failure, Kind
-from inference.tasks import race, together
+from inference.tasks import together, within
+from networking.client import Client
 from node.cluster.heads import Heads
 from node.cluster.ingress import Ingress
 from node.cluster.library import Library
+from node.cluster.listing import Listing
+from node.cluster.measures import Measures
+from node.cluster.messages import Condition
 from node.cluster.naming import Naming
 from node.cluster.placer import Placer
+from node.cluster.planner import Planner
+from node.cluster.pool import Pool
+from node.cluster.preload import preload
 from node.cluster.rpc import Rpc
+from node.cluster.settings import Settings
 from node.cluster.stages import Stages
 from node.cluster.view import ClusterView
+from node.cluster.vitals import Vitals
 from node.config import Config
 
-log = logging.getLogger(__name__)
-
-REPORT_SECONDS = 1.0
+DRAIN_SECONDS = 30.0
 
 
 class Services:
@@ -26,46 +31,45 @@ class Services:
         self.config, self.view, self.backend = config, view, backend
         self.rpc = Rpc(view)
         self.library = Library(config, view, self.rpc, backend)
-        self.naming = Naming(view)
-        self.stages = Stages(view, self.rpc, backend, self.library)
-        self.heads = Heads(self.stages)
-        self.placer = Placer(view, self.rpc, backend, self.library)
-        self.ingress = Ingress(self.rpc, self.library, self.naming, self.placer)
+        self.settings = Settings(config, view, self.rpc)
+        self.naming = Naming(view, self.settings, self.library)
+        self.pool = Pool(view, self.rpc, self.settings)
+        self.stages = Stages(view, self.rpc, backend, self.library, wire=config.wire)
+        self.heads = Heads(self.stages, self.pool, self._ttl)
+        self.measures = Measures(
+            view, self.rpc, backend, lambda address: Client(address, view.membership._credentials)
+        )
+        self.listing = Listing(view, self.rpc, self.library, self.measures)
+        self.planner = Planner(self.pool, self.library, self.measures)
+        self.placer = Placer(self.pool, self.library, self.planner)
+        self.ingress = Ingress(self.pool, self.library, self.naming, self.placer)
+        self._vitals = Vitals(self.stages, self.heads, backend)
 
     async def run(self) -> None:
-        await together(self._report(), self.library.run(), self._preload())
-
-    async def _report(self) -> None:
-        while True:
-            memory = await self.backend.memory_use()
-            members = self.view.membership.members.values()
-            rtt_ms = {member.id: round(member.rtt * 1000, 2) for member in members if member.rtt}
-            self.view.update(
-                urgent=False, memory=memory, sequences=self.stages.sequences, rtt_ms=rtt_ms
-            )
-            await race(asyncio.sleep(REPORT_SECONDS), self._members_change())
-
-    async def _preload(self) -> None:
-        own = self.view.own
-        if not own.default_model:
-            return
-        await self.view.until(lambda: len(self.view.nodes) >= own.min_nodes)
-        while True:
-            tried_with = set(self.view.nodes)
-            try:
-                await self.placer.pipeline(own.default_model)
-                return
-            except Failure as failure:
-                log.warning("--model is not loaded yet: %s", failure)
-                if failure.kind is Kind.INVALID:
-                    return
-            while self.view.nodes.keys() <= tried_with:
-                await self.view.changed()
-
-    async def _members_change(self) -> None:
-        before = set(self.view.nodes)
-        await self.view.until(lambda: set(self.view.nodes) != before)
+        await together(
+            self._vitals.run(),
+            self.library.run(),
+            self.settings.run(),
+            self.measures.run(),
+            self._announce_settings(),
+            preload(self.view, self.settings, self.naming, self.placer),
+        )
 
     async def drain(self) -> None:
-        """Return once this node's work is finished."""
-        await self.view.until(lambda: not self.view.own.sequences)
+        """Hand this node's stages over, and finish the replies that go through it."""
+
+        async def finish() -> None:
+            while self.stages.sequences or self.ingress.failover.open:
+                await asyncio.sleep(0.05)
+
+        self.view.update(condition=Condition.LEAVING)
+        await within(DRAIN_SECONDS, finish())
+
+    async def _announce_settings(self) -> None:
+        while True:
+            await self.settings.changed()
+            self.heads.publish(True)
+
+    def _ttl(self, model: str) -> float | None:
+        own = self.settings.of(model).ttl
+        return self.config.ttl if own is None else own

@@ -1,87 +1,132 @@
 """The stages that this node holds. Each has a lease on its memory, from this node alone."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from inference.backend.gateway import Backend
+from inference.backend.resident import Resident
 from inference.failure import Failure, Kind
+from inference.jobs import LoadedWorker
 from inference.shards import LoadedShard
 from inference.spec import PipelineSpec, Shard
 from inference.stage import run_stage
 from inference.step import Packet
-from inference.tasks import Mailbox, race
+from inference.tasks import Mailbox, race, within
 from node.cluster import messages
 from node.cluster.library import Library
 from node.cluster.lifetime import Lifetime
-from node.cluster.messages import Lease
+from node.cluster.messages import Lease, Release, Reserve
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.config import format_size
+from node.policy.ledger import Ledger
 
 LEASE_SECONDS = 10.0
+SPARE_SECONDS = 10.0
 
 
 def pipeline_gone() -> Failure:
-    message = "The model's pipeline has ended. Send the request again, and it is placed anew."
-    return Failure(Kind.LOST, message, code="pipeline_lost")
+    return Failure(Kind.LOST, "The model's pipeline has ended.", code="pipeline_lost")
+
+
+def lease_refused(why: str) -> Failure:
+    return Failure(Kind.UNAVAILABLE, f"{why} Ask again shortly.", code="lease_refused")
 
 
 class HeldStage:
-    def __init__(self, spec: PipelineSpec, owner: "Stages") -> None:
-        self.spec, self._owner = spec, owner
+    def __init__(self, spec: PipelineSpec, resident: Resident, owner: "Stages") -> None:
+        self.spec, self.resident, self._owner = spec, resident, owner
         self._index = spec.nodes.index(owner.view.own.id)
-        self.lease = Lease(spec.id, spec.model, spec.stages[self._index].lease)
+        self.weights = spec.footprints[self._index].weights
         self.shard: LoadedShard | None = None
+        self.worker: LoadedWorker | None = None
         self.outbox = Mailbox[Packet]()
+        self.is_spare = False
         self._wanted, self._loaded = asyncio.Event(), asyncio.Event()
+        self._closed, self._evicted = asyncio.Event(), asyncio.Event()
         self.life = Lifetime(lambda: race(self._work(), self._hold_lease()), self._clean_up)
+
+    def lease(self, size: int) -> Lease:
+        spec, stage = self.spec, self.spec.stages[self._index]
+        layers, loaded = (stage.start, stage.stop), self.resident.size
+        return Lease(spec.id, spec.model, size, layers, self.weights, loaded, self.is_spare)
 
     async def load(self) -> None:
         self._wanted.set()
-        await self.life.reach(self._loaded)
+        await race(self._loaded.wait(), self.life.ending())
+        if self.life.reason:
+            raise self.life.reason
 
     def inbox(self) -> AsyncGenerator[Packet]:
         """Each stage pulls from the one before it, and the head from the last."""
         previous = self.spec.nodes[self._index - 1]
         return self._owner.rpc.stream(previous, messages.PACKETS, self.spec.id)
 
+    async def release(self, *, keep_weights: bool) -> None:
+        self.life.end(pipeline_gone())
+        if keep_weights:
+            await self._closed.wait()
+        else:
+            self._evicted.set()
+            await self.life.over()
+
     async def _work(self) -> None:
         await self._wanted.wait()
-        backend, stage = self._owner.backend, self.spec.stages[self._index]
-        shard = Shard(stage.start, stage.stop, self.spec.dtype)
-        folder = await self._owner.library.shard_folder(self.spec, shard)
-        self.shard = await backend.load(folder, shard)
+        spec, backend, library = self.spec, self._owner.backend, self._owner.library
+        if spec.kind.generates:
+            stage = spec.stages[self._index]
+            shard = Shard(stage.start, stage.stop, spec.dtype)
+            folder = await library.shard_folder(spec, shard)
+            self.shard = await backend.load(folder, shard, self.resident)
+        else:
+            folder = await library.whole_folder(spec.model)
+            self.worker = await backend.load_worker(folder, spec.kind, spec.dtype)
+        await self._owner.limit_memory()
         self._loaded.set()
-        if self._index == 0:
-            await asyncio.Future()  # The engine drives the head's shard.
-        async with aclosing(self.inbox()) as inbox:
-            await run_stage(self.shard, backend.executor, inbox, self.outbox.put)
+        if self._index > 0 and self.shard:
+            async with aclosing(self.inbox()) as inbox:
+                await run_stage(self.shard, backend.executor, inbox, self.outbox.put)
+        await asyncio.Future()  # The pipeline drives its head.
 
     async def _hold_lease(self) -> None:
         """The head renews the lease by announcing the pipeline in its heartbeats."""
-        view, renewed = self._owner.view, time.monotonic()
-        while not (lost := next(filter(view.has_lost, self.spec.nodes), None)):
+        view, clock = self._owner.view, asyncio.get_running_loop().time
+        renewed = clock()
+        while not (lost := next(filter(view.is_failing, self.spec.nodes), None)):
             if any(placement.spec.id == self.spec.id for placement in view.placements()):
-                renewed = time.monotonic()
-            elif time.monotonic() - renewed > LEASE_SECONDS:
+                renewed = clock()
+            elif clock() - renewed > LEASE_SECONDS:
                 raise pipeline_gone()
-            await race(view.changed(), asyncio.sleep(1))
+            await within(1, view.changed())
         raise view.lost(lost)
 
     async def _clean_up(self, reason: Failure) -> None:
+        owner = self._owner
         self.outbox.close(reason)
-        shard, self.shard = self.shard, None
-        await self._owner.backend.unload(shard)
-        self._owner.forget(self)
+        loaded, self.shard, self.worker = self.shard or self.worker, None, None
+        if loaded and reason.kind is Kind.LOST and not self._evicted.is_set():
+            await owner.backend.unload(loaded)
+            loaded, self.is_spare = None, True
+            owner.publish()
+            self._closed.set()
+            await within(SPARE_SECONDS, self._evicted.wait())
+        await owner.backend.unload(loaded, self.resident)
+        owner.forget(self)
+        await owner.limit_memory()
+        self._closed.set()
 
 
 class Stages:
-    def __init__(self, view: ClusterView, rpc: Rpc, backend: Backend, library: Library) -> None:
+    def __init__(
+        self, view: ClusterView, rpc: Rpc, backend: Backend, library: Library, *, wire: bool
+    ) -> None:
         self.view, self.rpc, self.backend, self.library = view, rpc, backend, library
+        self._wire = wire
+        self._ledger = Ledger(view.own.budget)
         self._held: dict[str, HeldStage] = {}
         rpc.serve(messages.RESERVE, self._reserve)
+        rpc.serve(messages.RESIZE, self._resize)
         rpc.serve(messages.LOAD, lambda pipeline: self.get(pipeline).load())
         rpc.serve_stream(messages.PACKETS, self._packets)
         rpc.serve(messages.RELEASE, self._release)
@@ -97,37 +142,63 @@ class Stages:
 
     def forget(self, stage: HeldStage) -> None:
         del self._held[stage.spec.id]
-        self._publish()
+        self._ledger.release(stage.spec.id)
+        self.publish()
 
-    async def _reserve(self, spec: PipelineSpec) -> None:
-        for ending in [stage for stage in self._held.values() if stage.life.reason]:
-            await ending.life.over()
-        own = self.view.own
-        wanted, free = spec.stages[spec.nodes.index(own.id)].lease, own.budget - own.used
-        if wanted > free:
-            message = (
-                f"{own.name!r} has {format_size(free)} free, and its part of {spec.model!r} needs "
-                f"{format_size(wanted)}. Unload another model."
-            )
-            raise Failure(Kind.UNAVAILABLE, message, code="lease_refused")
+    def publish(self, *, urgent: bool = True) -> None:
+        leases = tuple(stage.lease(self._ledger.sizes[key]) for key, stage in self._held.items())
+        self.view.update(urgent=urgent, leases=leases, used=self._ledger.used)
+
+    async def limit_memory(self) -> None:
+        wired = sum(stage.weights for stage in self._held.values()) if self._wire else 0
+        await self.backend.limit_memory(self._ledger.budget, wired)
+
+    async def _reserve(self, ask: Reserve) -> None:
+        spec, resident = ask.spec, Resident()
+        if not self.view.own.takes_work:
+            raise self.view.lost(self.view.own.id)
+        for old in [stage for stage in self._held.values() if stage.spec.model == spec.model]:
+            if old.life.reason:
+                await old.release(keep_weights=True)
+                if (old.spec.fingerprint, old.spec.dtype) == (spec.fingerprint, spec.dtype):
+                    resident, old.resident = old.resident, resident
+                await old.release(keep_weights=False)
+        await self._grant(ask)
         if spec.id not in self._held:
-            self._held[spec.id] = HeldStage(spec, self)
-            self._publish()
+            self._held[spec.id] = HeldStage(spec, resident, self)
+        self.publish()
+
+    async def _resize(self, ask: Reserve) -> None:
+        stage = self.get(ask.spec.id)
+        await self._grant(ask, stage)
+        self.publish()
+
+    async def _grant(self, ask: Reserve, stage: HeldStage | None = None) -> None:
+        while not (stage and stage.life.reason):
+            if self._ledger.grant(ask.spec.id, ask.size, ask.replacing):
+                return
+            if not (ended := next((s for s in self._held.values() if s.life.reason), None)):
+                needs = f"the {format_size(ask.size)} that {ask.spec.model!r} needs there"
+                raise lease_refused(f"{self.view.own.name!r} has not got {needs}.")
+            await ended.release(keep_weights=False)
+        raise pipeline_gone()
 
     async def _packets(self, pipeline: str) -> AsyncGenerator[Packet]:
         async for packet in self.get(pipeline).outbox:
             yield packet
 
-    async def _release(self, pipeline: str) -> None:
-        if stage := self._held.get(pipeline):
-            stage.life.end(pipeline_gone())
-            await stage.life.over()
-
-    def _publish(self) -> None:
-        self.view.update(leases=tuple(stage.lease for stage in self._held.values()))
+    async def _release(self, ask: Release) -> None:
+        if stage := self._held.get(ask.pipeline):
+            await stage.release(keep_weights=ask.keep_weights)
 
 
-async def release_everywhere(rpc: Rpc, spec: PipelineSpec) -> None:
+async def release_everywhere(
+    view: ClusterView, rpc: Rpc, spec: PipelineSpec, *, keep_weights: bool = False
+) -> None:
     """A node that cannot be told lets its lease expire."""
-    calls = (rpc.call(node, messages.RELEASE, spec.id) for node in spec.nodes)
-    await asyncio.gather(*calls, return_exceptions=True)
+
+    async def release(node: str) -> None:
+        call = rpc.call(node, messages.RELEASE, Release(spec.id, keep_weights))
+        await race(call, view.until(lambda: view.is_failing(node)))
+
+    await asyncio.gather(*map(release, spec.nodes), return_exceptions=True)

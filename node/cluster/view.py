@@ -9,7 +9,7 @@ from typing import Any
 from inference.failure import Failure, Kind
 from networking.membership import Membership
 from node.cluster.codec import Codec
-from node.cluster.messages import NodeState, Phase, Placement
+from node.cluster.messages import Condition, NodeState, Phase, Placement
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +66,12 @@ class ClusterView:
         return self.own.name if node == self.own.id else self._names.get(node, node)
 
     def lost(self, node: str) -> Failure:
-        message = (
-            f"The node {self.name_of(node)!r} is gone or cannot be reached. "
-            "Send the request again, and the model is placed on the nodes that remain."
-        )
+        message = f"The node {self.name_of(node)!r} is gone or cannot be reached."
         return Failure(Kind.LOST, message, code="node_lost")
+
+    def is_failing(self, node: str) -> bool:
+        state = self.nodes.get(node)
+        return state.condition is Condition.STUCK if state else self.has_lost(node)
 
     def _read_peers(self) -> None:
         known, self._peers = self._peers, {}
@@ -87,6 +88,7 @@ class ClusterView:
         for node in list(self._names)[:-NAMES_REMEMBERED]:
             if node not in self._peers:
                 del self._names[node]
+        self.update(reaches=tuple(sorted(self._peers)))
         self._signal()
 
     def _signal(self) -> None:

@@ -1,5 +1,7 @@
 """Routes about the cluster."""
 
+import math
+from itertools import pairwise
 from typing import Literal
 
 from aiohttp import web
@@ -7,6 +9,8 @@ from pydantic import Field
 
 from node.api.http import SERVICES, read_json
 from node.cluster.messages import NodeState, Phase, Placement
+from node.cluster.progress import progress_of
+from node.cluster.services import Services
 from node.cluster.view import ClusterView
 from node.dialects.base import Body, Json
 
@@ -15,10 +19,14 @@ routes = web.RouteTableDef()
 
 class UnloadBody(Body):
     model: str = Field(min_length=1)
+    force: bool = False
 
 
-class LoadBody(UnloadBody):
+class LoadBody(Body):
+    model: str = Field(min_length=1)
     min_nodes: int | None = Field(None, ge=1, lt=2**31)
+    pin: bool | None = None
+    ttl: float | None = Field(None, ge=0)
     mode: Literal["pipeline"] = "pipeline"
 
 
@@ -35,20 +43,33 @@ async def show_cluster(request: web.Request) -> web.Response:
 @routes.post("/v1/cluster/load")
 async def load(request: web.Request) -> web.Response:
     body, services = LoadBody.parse(await read_json(request)), request.app[SERVICES]
-    model = services.naming.resolve(body.model)
-    await services.library.text(model)
-    spec = await services.placer.pipeline(model, body.min_nodes)
-    return web.json_response(_placement(Placement(spec, Phase.READY)))
+    model, view = services.naming.resolve(body.model), services.view
+    if body.pin is False:
+        await _pin(services, model, False)
+    spec = await services.placer.pipeline(model, body.min_nodes, afresh=True)
+    if body.pin:
+        await _pin(services, model, True)
+    if body.ttl is not None:
+        await services.placer.keep(model, body.ttl)
+    await view.membership.refresh()
+    placement = view.serving(model) or Placement(spec, Phase.DRAINING)
+    return web.json_response(_placement(placement, view.nodes))
 
 
 @routes.post("/v1/cluster/unload")
 async def unload(request: web.Request) -> web.Response:
     body, services = UnloadBody.parse(await read_json(request)), request.app[SERVICES]
     model = services.naming.resolve(body.model)
-    was_loaded = await services.placer.unload(model)
+    await _pin(services, model, False)  # Or it would be loaded again at once.
+    was_loaded = await services.placer.unload(model, force=body.force)
     if not was_loaded and model not in services.library.ids():
         raise services.library.not_found(model)
     return web.json_response({"model": model, "state": "unloaded", "was_loaded": was_loaded})
+
+
+async def _pin(services: Services, model: str, pin: bool) -> None:
+    if services.pool.is_pinned(model) != pin:
+        await services.settings.set(model, pin=pin or None)
 
 
 def describe_cluster(view: ClusterView) -> Json:
@@ -62,27 +83,60 @@ def describe_cluster(view: ClusterView) -> Json:
             for other, rtt in sorted(nodes[node].rtt_ms.items())
             if other in nodes
         ],
-        "placements": [_placement(placement) for placement in view.placements()],
+        "placements": [_placement(placement, nodes) for placement in view.placements()],
     }
 
 
 def _node(node: NodeState) -> Json:
+    weights = min(node.used, sum(lease.weights for lease in node.leases))
+    leased = {"used": node.used, "weights": weights, "caches": node.used - weights}
     return {
         "id": node.id,
         "name": node.name,
+        "condition": node.condition,
         "device": {"kind": node.device.kind, "name": node.device.name},
-        "memory": {"budget": node.budget, "used": node.used, **vars(node.memory)},
+        "memory": {"budget": node.budget, **leased, **vars(node.memory)},
         "sequences": node.sequences,
+        "transfers": [vars(transfer) for transfer in node.inventory.transfers],
     }
 
 
-def _placement(placement: Placement) -> Json:
+def _placement(placement: Placement, nodes: dict[str, NodeState]) -> Json:
     spec = placement.spec
-    return {
+    described = {
         "id": spec.id,
         "model": spec.model,
         "state": placement.phase,
         "mode": "pipeline",
-        "pinned": False,
+        "pinned": placement.pinned,
+        "ttl": None if placement.ttl == math.inf else placement.ttl,
         "stages": [{"node": s.node, "layers": [s.start, s.stop]} for s in spec.stages],
-    } | ({"why_whole": spec.why_whole} if spec.why_whole else {})
+        "why": spec.why,
+        "activity": _activity(placement, nodes),
+    }
+    if placement.phase is Phase.LOADING:
+        described["progress"] = vars(progress_of(placement, nodes.values()))
+    return described | ({"why_whole": spec.why_whole} if spec.why_whole else {})
+
+
+def _activity(placement: Placement, nodes: dict[str, NodeState]) -> Json:
+    """The time on the network is shared among the hops by their round trips."""
+    activity, ring = placement.activity, placement.spec.nodes
+    hops = [
+        nodes[node].rtt_ms.get(following, 1.0) if node in nodes else 1.0
+        for node, following in pairwise([*ring, ring[0]])
+    ]
+    return {
+        "tokens": activity.tokens,
+        "tokens_per_second": round(activity.tokens_per_second, 1),
+        "running": activity.running,
+        "waiting": activity.waiting,
+        "stages": [
+            {
+                "compute_ms": round(timing.compute * 1000, 2),
+                "wait_ms": round(timing.wait * 1000, 2),
+                "network_ms": round(activity.network * 1000 * hop / (sum(hops) or 1), 2),
+            }
+            for timing, hop in zip(activity.stages, hops, strict=False)
+        ],
+    }

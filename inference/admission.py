@@ -1,0 +1,157 @@
+"""Lets sequences run, and run on, as far as every stage has memory for them."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from inference.failure import Failure, Kind
+from inference.scheduling.groups import demand_of
+from inference.scheduling.scheduler import Pace, Scheduler
+from inference.scheduling.sequence import Sequence
+from inference.spec import Demand
+from inference.tasks import within
+
+MAX_RUNNING = 64
+MAX_WAITING = 2048
+SMALLEST_CHUNK = 32
+PATIENCE_SECONDS = 30.0  # For memory that other models hold.
+RETRY_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Shortage:
+    longest_context: int  # That one sequence could have now.
+    may_pass: bool  # Whether busy models hold enough of the rest.
+
+
+class Room(Protocol):
+    """A pipeline's leases."""
+
+    async def take(self, demand: Demand) -> bool:
+        """Grow into free memory, if need be and if there is enough."""
+
+    async def claim(self, demand: Demand) -> Shortage | None:
+        """The same, evicting idle models if that is enough."""
+
+    async def give_back(self, demand: Demand) -> None: ...
+
+
+def too_long(tokens: int, longest: int) -> Failure:
+    message = (
+        f"This model's maximum context length is {longest} tokens in the memory that it can "
+        f"have, and the prompt has {tokens}. Send fewer, raise --memory or unpin a model."
+    )
+    return Failure(Kind.INVALID, message, "prompt", "context_length_exceeded")
+
+
+def queue_full() -> Failure:
+    message = f"{MAX_WAITING} requests are waiting for this model. Ask again shortly."
+    return Failure(Kind.BUSY, message, code="queue_full")
+
+
+def out_of_memory() -> Failure:
+    message = "Memory ran short, so this request, the newest, was stopped. Ask again later."
+    return Failure(Kind.UNAVAILABLE, message, code="out_of_memory")
+
+
+class Admission:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        pace: Pace,
+        room: Room | None,
+        wake_engine: Callable[[], None],
+        stop: Callable[[int, Failure], None],
+    ) -> None:
+        self._scheduler, self._pace, self._room = scheduler, pace, room
+        self._wake_engine, self._stop = wake_engine, stop
+        self.waiting: dict[int, Sequence] = {}  # Oldest first.
+        self.running: dict[int, Sequence] = {}
+        self._blocked_since: float | None = None
+        self._changed = asyncio.Event()
+
+    def add(self, sequence: Sequence) -> None:
+        if len(self.waiting) >= MAX_WAITING:
+            raise queue_full()
+        self.waiting[sequence.id] = sequence
+        self._changed.set()
+
+    def remove(self, sequence: Sequence) -> None:
+        self.waiting.pop(sequence.id, None)
+        if self.running.pop(sequence.id, None):
+            self._scheduler.remove(sequence)
+        self._changed.set()
+
+    def reconsider(self) -> None:
+        self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            self._changed.clear()
+            settled = await self._extend() and await self._admit()
+            if settled:
+                self._blocked_since = None
+            if settled and self._room:
+                await self._room.give_back(self._demand({}, self._scheduler.chunk_limit))
+            await within(None if settled else RETRY_SECONDS, self._changed.wait())
+
+    async def _extend(self) -> bool:
+        wanted = {s.id: s.next_reserve for s in self.running.values() if s.is_near_its_reserve}
+        if wanted and await self._secure(wanted):
+            if any(s.scheduled >= s.reserved for s in self.running.values() if s.id in wanted):
+                self._stop(max(self.running), out_of_memory())
+            return False
+        for sequence in (s for s in self.running.values() if s.id in wanted):
+            sequence.reserved = wanted[sequence.id]
+            self._wake_engine()
+        return True
+
+    async def _admit(self) -> bool:
+        """In order of arrival, or a long prompt could wait for ever."""
+        while self.waiting and len(self.running) < MAX_RUNNING:
+            sequence = next(iter(self.waiting.values()))
+            if shortage := await self._secure({sequence.id: sequence.next_reserve}):
+                if not self.running:
+                    self._refuse_in_time(sequence, shortage)
+                return False
+            self._blocked_since = None
+            if self.waiting.pop(sequence.id, None):
+                sequence.reserved = sequence.next_reserve
+                self.running[sequence.id] = sequence
+                self._scheduler.add(sequence)
+                self._wake_engine()
+        return True
+
+    def _refuse_in_time(self, sequence: Sequence, shortage: Shortage) -> None:
+        now = asyncio.get_running_loop().time()
+        self._blocked_since = self._blocked_since or now
+        longest = shortage.longest_context
+        if not shortage.may_pass:
+            self._stop(sequence.id, too_long(sequence.prefill_left + 1, longest))
+        elif now - self._blocked_since > PATIENCE_SECONDS:
+            message = (
+                f"Busy models hold the memory that this prompt needs; {longest} tokens would "
+                "fit now. Send fewer, or ask again later."
+            )
+            self._stop(sequence.id, Failure(Kind.UNAVAILABLE, message, code="memory_in_use"))
+
+    async def _secure(self, reserves: dict[int, int]) -> Shortage | None:
+        """Chunks shrink before any model is evicted."""
+        if not self._room:
+            return None
+        chunk = self._pace.lone_chunk
+        while not await self._room.take(self._demand(reserves, chunk)):
+            if chunk <= SMALLEST_CHUNK:
+                if shortage := await self._room.claim(self._demand(reserves, chunk)):
+                    return shortage
+                chunk = 2 * self._pace.lone_chunk  # An eviction may have left plenty.
+            chunk //= 2
+        self._scheduler.chunk_limit = chunk
+        return None
+
+    def _demand(self, reserves: dict[int, int], chunk: int) -> Demand:
+        lengths = {s.id: s.reserved for s in self.running.values()} | reserves
+        sequences = (self.running.get(key) or self.waiting.get(key) for key in lengths)
+        to_prefill = max((s.prefill_left for s in sequences if s), default=0)
+        return demand_of(lengths.values(), max(1, min(chunk, to_prefill)))

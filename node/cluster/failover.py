@@ -1,0 +1,106 @@
+"""Carries a request from a pipeline that has ended to the next one."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from inference.failure import Failure, Kind
+from inference.spec import PipelineSpec
+from inference.tasks import within
+from node.cluster.messages import Condition
+from node.cluster.placer import Placer
+from node.cluster.view import ClusterView
+
+T = TypeVar("T")
+
+RETURN_SECONDS = 60.0  # How long a reply waits for a node that its model cannot do without.
+RETRY_SECONDS = 2.0
+NEWS_SECONDS = 0.25
+
+
+class Failover:
+    def __init__(self, view: ClusterView, placer: Placer) -> None:
+        self._view, self._placer = view, placer
+        self.open = 0  # Requests under way.
+
+    async def run(
+        self,
+        model: str,
+        attempt: Callable[[PipelineSpec], Awaitable[T]],
+        progress: Callable[[], int] = lambda: 0,
+    ) -> T:
+        """Repeat `attempt`, which must go on from where the last one got, until it ends."""
+        self.open += 1
+        try:
+            return await self._run(model, attempt, progress)
+        finally:
+            self.open -= 1
+
+    async def _run(
+        self,
+        model: str,
+        attempt: Callable[[PipelineSpec], Awaitable[T]],
+        progress: Callable[[], int],
+    ) -> T:
+        view, clock = self._view, asyncio.get_running_loop().time
+        spec, reached = await self._placer.pipeline(model), -1
+        while True:
+            nodes, began = view.nodes, clock()
+            staying = [n for n in spec.nodes if n in nodes and nodes[n].takes_work]
+            try:
+                return await attempt(spec)
+            except Failure as failure:
+                if failure.kind is not Kind.LOST:
+                    raise
+                loss = failure
+            if progress() > reached:  # Losses count from the last progress.
+                reached, deadline, crashed = progress(), clock() + RETURN_SECONDS, set[str]()
+            else:
+                deadline += clock() - began if clock() - began > RETRY_SECONDS else 0
+            await within(NEWS_SECONDS, self._until_gone(spec))
+            if loss.code == "node_lost" and any(map(view.is_failing, staying)):
+                crashed.add(spec.id)
+            if len(crashed) > 1:
+                message = f"Nodes were lost twice at the same point of this request. {loss}"
+                raise Failure(Kind.UNAVAILABLE, f"{message} It is not tried again.", code=loss.code)
+            spec = await self._next_pipeline(spec, loss, deadline)
+
+    async def _until_gone(self, spec: PipelineSpec) -> None:
+        view = self._view
+        await view.until(lambda: (p := view.serving(spec.model)) is None or p.spec.id != spec.id)
+
+    async def _next_pipeline(
+        self, old: PipelineSpec, loss: Failure, deadline: float
+    ) -> PipelineSpec:
+        view, clock, why = self._view, asyncio.get_running_loop().time, ""
+        while clock() < deadline:
+            members = view.own.reaches
+            try:
+                spec = await self._placer.pipeline(old.model, old.min_nodes)
+            except Failure as failure:
+                lacks = failure.kind in (
+                    Kind.LOST,
+                    Kind.UNAVAILABLE,
+                    Kind.CANNOT_FIT,
+                    Kind.NOT_FOUND,
+                )
+                if not lacks or failure.code == "model_unloaded" or not self._missing(old):
+                    raise
+                why = str(failure)
+                await within(RETRY_SECONDS, self._until_others_than(members))
+                continue
+            if spec.fingerprint != old.fingerprint:
+                message = f"The files of {old.model!r} changed during this request. Ask again."
+                raise Failure(Kind.UNAVAILABLE, message, code="model_changed")
+            return spec
+        names = ", ".join(repr(view.name_of(node)) for node in self._missing(old))
+        gone = f"{names} went away and did not return in {RETURN_SECONDS:.0f} s." if names else loss
+        raise Failure(Kind.UNAVAILABLE, f"{gone} {why}".strip(), code="node_lost")
+
+    async def _until_others_than(self, members: tuple[str, ...]) -> None:
+        await self._view.until(lambda: self._view.own.reaches != members)
+
+    def _missing(self, spec: PipelineSpec) -> list[str]:
+        nodes = self._view.nodes
+        gone = (Condition.LEAVING, Condition.STUCK)
+        return [node for node in spec.nodes if node not in nodes or nodes[node].condition in gone]

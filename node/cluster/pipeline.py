@@ -1,0 +1,215 @@
+"""A pipeline's life on its head, from loading to its end."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+
+from inference.activity import Activity
+from inference.admission import out_of_memory
+from inference.engine import Engine
+from inference.events import Progress
+from inference.failure import Failure, Kind
+from inference.jobs import Job, JobResult
+from inference.request import Journal
+from inference.scheduling.scheduler import Pace
+from inference.shards import LoadedShard
+from inference.tasks import race, together, within
+from node.cluster import messages
+from node.cluster.lifetime import Lifetime
+from node.cluster.messages import Condition, Phase, Placement
+from node.cluster.pool import PipelineRoom, Pool
+from node.cluster.stages import HeldStage, Stages, lease_refused, pipeline_gone, release_everywhere
+from node.cluster.tenancy import Tenancy
+
+log = logging.getLogger(__name__)
+
+WATCH_SECONDS = 0.25
+RELIEF_SECONDS = 3.0  # For a node to report the memory that stopping a request has freed.
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a pipeline needs of its node."""
+
+    stages: Stages
+    pool: Pool
+    default_ttl: Callable[[str], float | None]
+    publish: Callable[[bool], None]  # Takes whether it is urgent.
+    forget: Callable[[str], None]
+
+
+class Pipeline:
+    def __init__(self, stage: HeldStage, host: Host) -> None:
+        self.spec, self.phase = stage.spec, Phase.LOADING
+        self.tenancy = Tenancy(lambda: host.publish(False))
+        self._stage, self._host, self._view = stage, host, host.stages.view
+        self._engine: Engine | None = None
+        self._ttl: float | None = None
+        self._clock = asyncio.get_running_loop().time
+        self._started = self._clock()
+        self._ready, self._retiring = asyncio.Event(), asyncio.Event()
+        self._life = Lifetime(
+            lambda: race(self._run(), self._follow_own_stage(), self._retire()), self._clean_up
+        )
+
+    @property
+    def ttl(self) -> float | None:
+        if self._host.pool.is_pinned(self.spec.model):
+            return None
+        return self._host.default_ttl(self.spec.model) if self._ttl is None else self._ttl
+
+    def placement(self) -> Placement:
+        loading = round(self._clock() - self._started, 1) if self.phase is Phase.LOADING else 0
+        activity = self._engine.activity() if self._engine else Activity()
+        idle_since, pinned = self.tenancy.idle_since, self._host.pool.is_pinned(self.spec.model)
+        return Placement(self.spec, self.phase, idle_since, pinned, self.ttl, loading, activity)
+
+    async def ready(self) -> None:
+        await self._life.reach(self._ready)
+
+    async def generate(self, journal: Journal) -> AsyncGenerator[Progress]:
+        async with self._use():
+            assert self._engine
+            async with aclosing(self._engine.generate(journal)) as news:
+                async for progress in news:
+                    yield progress
+
+    async def work(self, job: Job) -> JobResult:
+        async with self._use():
+            if not (worker := self._stage.worker):
+                raise pipeline_gone()
+            return await self._host.stages.backend.executor.run(worker.work, job)
+
+    def keep(self, ttl: float) -> None:
+        self._ttl = ttl
+        if self.phase is Phase.READY:
+            self.tenancy.rest()
+
+    async def unload(self, *, force: bool = False) -> None:
+        if force or self.phase is Phase.LOADING:
+            self._enter(Phase.DRAINING)
+            message = f"{self.spec.model!r} was unloaded. Ask again to load it."
+            self._life.end(Failure(Kind.UNAVAILABLE, message, code="model_unloaded"))
+        self._retiring.set()
+        await self._life.over()
+
+    async def condemn(self) -> None:
+        if self._host.pool.is_pinned(self.spec.model):
+            raise lease_refused("A model that was to make room is pinned.")
+        await self.tenancy.condemn()
+
+    async def evict(self) -> None:
+        if not self.tenancy.is_condemned and self.phase is not Phase.DRAINING:
+            raise lease_refused("A model that was to make room is in use again.")
+        await self.unload()
+
+    @asynccontextmanager
+    async def _use(self) -> AsyncIterator[None]:
+        if self.phase is not Phase.READY:
+            raise pipeline_gone()
+        async with self.tenancy.use():
+            if self.phase is not Phase.READY:
+                raise pipeline_gone()
+            yield
+
+    async def _run(self) -> None:
+        rpc, spec = self._host.stages.rpc, self.spec
+        await together(*(rpc.call(node, messages.LOAD, spec.id) for node in spec.nodes))
+        loops = [self._run_engine(self._stage.shard)] if self._stage.shard else []
+        await together(*loops, self._open())
+
+    async def _run_engine(self, shard: LoadedShard) -> None:
+        async def close_ring() -> None:
+            async with aclosing(self._stage.inbox()) as inbox:
+                async for packet in inbox:
+                    engine.receive(packet)
+
+        spec, split = self.spec, len(self.spec.stages) > 1
+        on_cpu = self._view.own.device.kind == "cpu"
+        self._engine = engine = Engine(
+            shard,
+            self._host.stages.backend.executor,
+            Pace.of(
+                stages=len(spec.stages), devices=spec.devices, batches=shard.batches, on_cpu=on_cpu
+            ),
+            self._stage.outbox.put if split else None,
+            PipelineRoom(spec, self._host.pool),
+        )
+        await together(engine.run(), *([close_ring()] if split else []))
+
+    async def _open(self) -> None:
+        view = self._view
+        if self._engine:
+            await self._engine.warm_up()
+        if self.phase is Phase.LOADING:
+            self._enter(Phase.READY)
+        self.tenancy.rest()
+        await view.membership.refresh()  # So that every node knows before any caller does.
+        self.tenancy.rest()
+        self._ready.set()
+        parts = (f"{view.name_of(s.node)!r} [{s.start}, {s.stop})" for s in self.spec.stages)
+        log.info("%r is ready, with layers on %s", self.spec.model, ", ".join(parts))
+        await self._relieve_memory()
+
+    async def _relieve_memory(self) -> None:
+        """When a machine runs short, an idle model goes, and then the newest request."""
+        while True:
+            await self._view.until(lambda: self._nodes_that_are(Condition.SHORT_OF_MEMORY))
+            await asyncio.sleep(RELIEF_SECONDS * (1 if self.tenancy.idle_since is None else 0.5))
+            if not self._nodes_that_are(Condition.SHORT_OF_MEMORY):
+                continue
+            if self.tenancy.idle_since is None and self._engine:
+                self._engine.stop_newest(out_of_memory())
+            elif not self._host.pool.is_pinned(self.spec.model):
+                self._retiring.set()
+
+    async def _follow_own_stage(self) -> None:
+        raise await self._stage.life.ending()
+
+    async def _retire(self) -> None:
+        """Take no more requests, and end with the last. Or at once, if they can move."""
+        while not (self._retiring.is_set() or self._has_had_its_time()):
+            await within(WATCH_SECONDS, self._retiring.wait())
+        self._enter(Phase.DRAINING)
+        await race(self.tenancy.until_idle(), self._view.until(self._can_hand_over))
+        raise pipeline_gone()
+
+    def _has_had_its_time(self) -> bool:
+        serving, ttl = self._view.serving(self.spec.model), self.ttl
+        # Of two pipelines for one model, the lower id stays.
+        superseded = serving is not None and serving.spec.id < self.spec.id
+        expired = ttl is not None and self.tenancy.has_rested(ttl)
+        return superseded or expired or bool(self._nodes_that_are(Condition.LEAVING))
+
+    def _can_hand_over(self) -> bool:
+        if not self._nodes_that_are(Condition.LEAVING):
+            return False
+        rooms, nodes = self._host.pool.rooms(self.spec.model), self._view.nodes
+        elsewhere = sum(room for node, room in rooms.items() if nodes[node].takes_work)
+        return elsewhere >= sum(stage.lease for stage in self.spec.stages)
+
+    def _nodes_that_are(self, condition: Condition) -> list[str]:
+        nodes = self._view.nodes
+        return [n for n in self.spec.nodes if n in nodes and nodes[n].condition is condition]
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self._host.publish(True)
+
+    async def _clean_up(self, reason: Failure) -> None:
+        planned = self.phase is Phase.DRAINING
+        if planned:
+            log.info("Unloading %r", self.spec.model)
+        else:
+            log.warning("Dropping %r: %s", self.spec.model, reason)
+        moves = (
+            self.tenancy.idle_since is None and self._ready.is_set() and reason.kind is Kind.LOST
+        )
+        self._enter(Phase.DRAINING)
+        self.tenancy.pardon()
+        if self._engine:
+            self._engine.fail(reason)
+        await release_everywhere(self._view, self._host.stages.rpc, self.spec, keep_weights=moves)
+        self._host.forget(self.spec.id)

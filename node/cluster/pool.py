@@ -1,0 +1,143 @@
+"""The cluster's memory as one pool: who holds it, and how a pipeline gets more."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from inference.admission import Shortage
+from inference.failure import Failure
+from inference.spec import Demand, PipelineSpec
+from inference.tasks import together
+from node.cluster import messages
+from node.cluster.codec import Method
+from node.cluster.messages import Phase, Reserve
+from node.cluster.rpc import Rpc
+from node.cluster.settings import Settings
+from node.cluster.view import ClusterView
+from node.policy.eviction import (
+    Rooms,
+    Tenant,
+    after_evicting,
+    choose_victims,
+    evictable,
+    longest_context,
+)
+
+
+class Pool:
+    def __init__(self, view: ClusterView, rpc: Rpc, settings: Settings) -> None:
+        self.view, self.rpc, self._settings = view, rpc, settings
+
+    def rooms(self, model: str) -> dict[str, int]:
+        """By node: the bytes that `model` could have without evicting, its own included."""
+        return {
+            node.id: node.budget
+            - sum(lease.size for lease in node.leases if lease.model != model and not lease.spare)
+            for node in self.view.nodes.values()
+        }
+
+    def tenants(self, but: str) -> list[Tenant]:
+        sizes: dict[str, dict[str, int]] = {}
+        for node in self.view.nodes.values():
+            for lease in node.leases:
+                if not lease.spare:
+                    sizes.setdefault(lease.pipeline, {})[node.id] = lease.size
+        return [
+            Tenant(
+                placement.spec.id,
+                placement.spec.model,
+                sizes.get(placement.spec.id, {}),
+                placement.idle_since if placement.phase is Phase.READY else None,
+                self.is_pinned(placement.spec.model),
+            )
+            for placement in self.view.placements()
+            if placement.spec.model != but
+        ]
+
+    def is_pinned(self, model: str) -> bool:
+        return bool(self._settings.of(model).pin)
+
+    def longest_context(self, spec: PipelineSpec, gone: Sequence[Tenant]) -> int:
+        rooms = after_evicting(self.rooms(spec.model), gone)
+        return longest_context(spec.footprints, [rooms.get(node, 0) for node in spec.nodes])
+
+    def longest_context_ever(self, spec: PipelineSpec) -> int:
+        return self.longest_context(spec, [t for t in self.tenants(spec.model) if not t.pinned])
+
+    async def claim(
+        self,
+        method: Method[Reserve, None],
+        spec: PipelineSpec,
+        sizes: Mapping[str, int],
+        victims: Sequence[Tenant] = (),
+    ) -> None:
+        """Nothing is evicted until every node has granted its lease. The caller undoes those."""
+        heads = {placement.spec.id: placement.spec.head for placement in self.view.placements()}
+        condemned: list[str] = []
+        try:
+            # In id order, so that of two claims on the same memory one wins.
+            for victim in sorted(tenant.pipeline for tenant in victims if tenant.pipeline in heads):
+                await self.rpc.call(heads[victim], messages.CONDEMN, victim)
+                condemned.append(victim)
+            for node in sorted(sizes):
+                await self.rpc.call(node, method, Reserve(spec, sizes[node], tuple(condemned)))
+            await together(*(self.rpc.call(heads[v], messages.EVICT, v) for v in condemned))
+        except Failure:
+            pardons = (self.rpc.call(heads[v], messages.PARDON, v) for v in condemned)
+            await asyncio.gather(*pardons, return_exceptions=True)
+            raise
+
+
+class PipelineRoom:
+    """One pipeline's leases, which its head grows and shrinks. See inference.admission.Room."""
+
+    def __init__(self, spec: PipelineSpec, pool: Pool) -> None:
+        self._spec, self._pool = spec, pool
+        self._least = {stage.node: stage.lease for stage in spec.stages}
+        self._sizes = dict(self._least)
+
+    async def take(self, demand: Demand) -> bool:
+        if not (wanted := self._growth(demand)):
+            return True
+        return _fits(wanted, self._pool.rooms(self._spec.model)) and await self._grow(wanted, [])
+
+    async def claim(self, demand: Demand) -> Shortage | None:
+        pool, model, wanted = self._pool, self._spec.model, self._growth(demand)
+        await pool.view.membership.refresh()
+        rooms, tenants = pool.rooms(model), pool.tenants(model)
+        victims = choose_victims(rooms, tenants, lambda rooms: _fits(wanted, rooms))
+        if victims is not None and await self._grow(wanted, victims):
+            return None
+        unpinned = after_evicting(rooms, (tenant for tenant in tenants if not tenant.pinned))
+        longest = pool.longest_context(self._spec, evictable(tenants))
+        return Shortage(longest, may_pass=_fits(wanted, unpinned))
+
+    async def give_back(self, demand: Demand) -> None:
+        """Once the pipeline is idle or has far too much, so that leases don't flutter."""
+        needed = self._needed(demand)
+        for node, least in self._least.items():
+            size = max(least, needed[node])
+            if size - least < (self._sizes[node] - least) / 2:
+                self._sizes[node] = size
+                await self._pool.rpc.call(node, messages.RESIZE, Reserve(self._spec, size))
+
+    def _needed(self, demand: Demand) -> dict[str, int]:
+        stages = zip(self._spec.nodes, self._spec.footprints, strict=True)
+        return {node: footprint.size(demand) for node, footprint in stages}
+
+    def _growth(self, demand: Demand) -> dict[str, int]:
+        return {n: size for n, size in self._needed(demand).items() if size > self._sizes[n]}
+
+    async def _grow(self, wanted: Rooms, victims: Sequence[Tenant]) -> bool:
+        try:
+            await self._pool.claim(messages.RESIZE, self._spec, wanted, victims)
+        except Failure:
+            for node in wanted:  # If a node of ours is lost, this raises and ends the pipeline.
+                undo = Reserve(self._spec, self._sizes[node])
+                await self._pool.rpc.call(node, messages.RESIZE, undo)
+            return False
+        self._sizes |= wanted
+        return True
+
+
+def _fits(wanted: Rooms, rooms: Rooms) -> bool:
+    return all(size <= rooms.get(node, 0) for node, size in wanted.items())
