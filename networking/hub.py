@@ -1,12 +1,20 @@
-"""Files from the Hugging Face Hub, through its own client and cache. These calls block."""
+"""The Hugging Face Hub, through its own client. Nothing here writes its cache. Calls block."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+    validate_repo_id,
+)
+
+RETRIES = 3
 
 
 class NoSuchRepo(Exception):
@@ -21,6 +29,10 @@ class HubUnavailable(Exception):
     pass
 
 
+class BrokeOff(HubUnavailable):
+    """An answer began and did not finish, which the Hub's client does not retry."""
+
+
 def is_repo_id(name: str) -> bool:
     try:
         validate_repo_id(name)
@@ -29,33 +41,59 @@ def is_repo_id(name: str) -> bool:
     return "/" in name
 
 
-def cached_snapshot(repo: str, marker: str) -> Path | None:
-    """The cached folder of the repo's main branch, if it has the file `marker`."""
-    found = hf.try_to_load_from_cache(repo, marker)
-    return Path(found).parent if isinstance(found, str) else None
-
-
-def cached_repos() -> list[str]:
+def cached_snapshots(marker: str) -> dict[str, Path]:
+    """By repo, the main branches that have the file `marker`. Each folder is named by commit."""
     folders = Path(constants.HF_HUB_CACHE).glob("models--*--*")
     names = (folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
-    return sorted(filter(is_repo_id, names))
+    found = {repo: hf.try_to_load_from_cache(repo, marker) for repo in filter(is_repo_id, names)}
+    return {repo: Path(path).parent for repo, path in found.items() if isinstance(path, str)}
 
 
-def list_files(repo: str, revision: str | None) -> list[str]:
+def list_files(repo: str, commit: str | None) -> tuple[str, list[str]]:
+    """A commit, by default the main branch's, and its files."""
     with _translated():
-        return [file.rfilename for file in hf.model_info(repo, revision=revision).siblings or []]
+        info = hf.model_info(repo, revision=commit, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    if not info.sha:
+        raise HubUnavailable("it names no commit")
+    return info.sha, [file.rfilename for file in info.siblings or []]
 
 
-def download(repo: str, files: Sequence[str], revision: str | None) -> None:
-    with _translated():
-        for name in files:
-            hf.hf_hub_download(repo, name, revision=revision)
+def read(repo: str, commit: str, name: str, span: range, *, ranged: bool) -> tuple[bytes, int]:
+    """The bytes of a file that lie in `span`, and its size.
+
+    Unless `ranged`, the span starts at 0 and should hold the whole file.
+    """
+    url = hf.hf_hub_url(repo, name, revision=commit)
+    headers = build_hf_headers(library_name="ringlet")
+    if ranged:
+        headers |= {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with (
+        _translated(),
+        http_stream_backoff("GET", url, headers=headers, timeout=timeout, max_retries=RETRIES) as r,
+    ):
+        hf_raise_for_status(r)
+        sent = re.fullmatch(rf"bytes {span.start}-\d+/(\d+)", r.headers.get("Content-Range", ""))
+        if ranged and not sent:
+            raise HubUnavailable("it does not serve byte ranges")
+        data = bytearray()
+        with _translated(BrokeOff):
+            for part in r.iter_bytes():
+                data += part
+                if len(data) > len(span):
+                    raise HubUnavailable(f"{name} is larger than {len(span)} bytes")
+    size = int(sent[1]) if sent else len(data)
+    if span.start + len(data) != min(span.stop, size):
+        raise BrokeOff(f"it sent only a part of {name}")
+    return bytes(data), size
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translated(otherwise: type[HubUnavailable] = HubUnavailable) -> Iterator[None]:
     try:
         yield
+    except HubUnavailable:
+        raise
     except errors.GatedRepoError as error:
         raise HubRefused("it is gated: accept its terms there and set HF_TOKEN") from error
     except errors.HfHubHTTPError as error:
@@ -63,4 +101,4 @@ def _translated() -> Iterator[None]:
         missing = error.response.status_code in (401, 403, 404)
         raise (NoSuchRepo if missing else HubUnavailable)(str(error)) from error
     except Exception as error:  # Its HTTP library, and so its errors, vary with its version.
-        raise HubUnavailable(str(error)) from error
+        raise otherwise(str(error)) from error

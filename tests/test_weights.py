@@ -1,16 +1,253 @@
+import asyncio
 import json
+import os
+import shutil
+from itertools import pairwise
+from unittest.mock import patch
 
-from node.weights import files
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
 
-REPO = [
-    *("config.json", "tokenizer.json", "chat_template.jinja", "README.md", "modeling.py"),
-    *("pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "model.safetensors"),
-    *("model-00001-of-00001.safetensors", "original/model.safetensors", "vocab.py"),
-]
+from inference.backend.origins import unneeded_tensors
+from inference.failure import Failure
+from inference.request import Journal, Sampling
+from inference.spec import Shard
+from node.weights import files, pieces
+from node.weights.folders import Folder, find_folders
+from node.weights.inventory import Copy, preferred
+from node.weights.outline import Edition, File, Outline
+from node.weights.store import Store
+from scripts.check_architectures import PACE
+from scripts.local_ring import local_ring
+from tests.models import BASE
+
+WEIGHTS = "model.safetensors"
+ONE, TWO = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 
 
-def test_downloads_take_no_code_and_one_set_of_weights(tmp_path):
-    assert files.small_files(REPO) == ["chat_template.jinja", "config.json", "tokenizer.json"]
-    listed = {"a": "model-00001-of-00001.safetensors", "b": "../model.safetensors"}
-    (tmp_path / files.INDEX).write_text(json.dumps({"weight_map": listed}))
-    assert files.weight_files(tmp_path, REPO) == ["model-00001-of-00001.safetensors"]
+def index_of(*names):
+    return json.dumps({"weight_map": dict(enumerate(names))}).encode()
+
+
+def outline_of(folder, model="tiny"):
+    return Outline(Edition(model, "f"), 0.0, tuple(Folder(model, folder, "model-dir").files()))
+
+
+def every_piece(entry):
+    return sorted(piece for parts in entry.tensors().values() for piece in parts)
+
+
+def test_small_files_hold_no_code_and_no_path_out():
+    wanted = ["1_Pooling/config.json", "chat_template.jinja", "config.json", "modules.json"]
+    others = ["README.md", "vocab.py", "onnx/config.json", "../config.json", "/config.json"]
+    assert files.small_files([*others, "1_x/../../config.json", *wanted]) == wanted
+
+
+@pytest.mark.parametrize(
+    ("names", "index", "expected"),
+    [
+        ([WEIGHTS, "consolidated.safetensors", "original/model.safetensors"], None, [WEIGHTS]),
+        ([WEIGHTS, ONE, TWO], index_of(ONE, TWO), [ONE, TWO]),
+        pytest.param([WEIGHTS], index_of(ONE, TWO), [WEIGHTS], id="a converter's stale index"),
+        (
+            ["a.safetensors", "voices/b.safetensors"],
+            None,
+            ["a.safetensors", "voices/b.safetensors"],
+        ),
+        ([ONE], index_of(ONE, TWO), f"missing {TWO}"),
+        ([TWO], None, f"missing {ONE}"),
+        ([ONE], index_of(ONE, "../model.safetensors"), "missing"),
+        ([WEIGHTS], b"[]", "damaged"),
+        (["Q4.GGUF"], None, "only GGUF"),
+        (["pytorch_model.bin"], None, "not supported"),
+        ([], None, "missing its weights"),
+    ],
+)
+def test_one_set_of_weights_or_the_reason_for_none(names, index, expected):
+    if isinstance(expected, list):
+        assert files.weight_files("m", ["config.json", *names], index) == expected
+    else:
+        with pytest.raises(Failure, match=expected):
+            files.weight_files("m", ["config.json", *names], index)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "truncated"),
+        ((500).to_bytes(8, "little") + b"{", "truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
+        (b"<!doctype html>", "not a safetensors file"),
+        (bytes(64), "not a safetensors file"),
+        ((2).to_bytes(8, "little") + b"[]", "header cannot be read"),
+    ],
+)
+def test_a_bad_weights_file_is_named(tmp_path, content, cause):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / WEIGHTS).write_bytes(content)
+    assert cause in Folder("m", tmp_path, "model-dir").fault
+
+
+@given(st.lists(st.tuples(st.integers(0, 3 * pieces.RUN_BYTES), st.booleans()), max_size=8))
+def test_runs_cover_just_the_wanted_tensors(tensors):
+    ends = np.cumsum([0, *(size for size, _ in tensors)]).tolist()
+    described = {str(i): {"data_offsets": span} for i, span in enumerate(pairwise(ends))}
+    header = bytes(8) + json.dumps(described).encode()
+    found = pieces.tensors_in("f", header, len(header) + ends[-1])
+    wanted = [piece for name, parts in found.items() if tensors[int(name)][1] for piece in parts]
+    spans = [run[-1].stop - run[0].start for run in pieces.runs(wanted)]
+    assert sum(spans) == sum(size for size, chosen in tensors if chosen)
+    assert all(span <= pieces.RUN_BYTES for span in spans)
+
+
+@pytest.mark.parametrize(
+    ("better", "worse"),
+    [
+        (("model-dir", "none", 1), ("store", "whole", 2)),
+        (("model-dir", "whole", 1), ("model-dir", "none", 2)),
+        (("model-dir", "whole", 2), ("model-dir", "whole", 1)),
+        (("cache", "whole", 1), ("store", "part", 2)),
+    ],
+)
+def test_which_copy_is_used(better, worse):
+    copies = [Copy("m", place, share, "r", None, time) for place, share, time in (better, worse)]
+    assert preferred(copies) == preferred(reversed(copies)) == copies[0]
+
+
+def test_folders_are_found_by_name_and_by_org_and_name(tmp_path):
+    for name in ("a/plain", "a/plain/1_Pooling", "a/org/deep", "a/.trash/x", "b/plain", "itself"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "config.json").write_text("{}")
+    found = find_folders([tmp_path / name for name in ("a", "b", "itself", "absent")], [])
+    paths = {f.model: str(f.path.relative_to(tmp_path)) for f in found if f.place == "model-dir"}
+    assert paths == {"plain": "a/plain", "org/deep": "a/org/deep", "itself": "itself"}
+
+
+def test_a_fingerprint_covers_every_byte_and_reads_each_file_once(tmp_path, tiny):
+    folder, read = shutil.copytree(tiny, tmp_path / "copy"), []
+
+    def fingerprint(path):
+        def remembered(key, compute):
+            return Store(tmp_path).remembered_hash(key, lambda: read.append(key) or compute())
+
+        read.clear()
+        return Folder("m", path, "model-dir").hash(remembered)
+
+    first = fingerprint(tiny)
+    assert fingerprint(folder) == first and len(read) == len(list(folder.iterdir()))
+    assert fingerprint(folder) == first and not read
+    stat, data = (folder / WEIGHTS).stat(), bytearray((folder / WEIGHTS).read_bytes())
+    data[len(data) // 3] ^= 1
+    (tmp_path / "new").write_bytes(data)
+    os.utime(tmp_path / "new", ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    (tmp_path / "new").replace(folder / WEIGHTS)
+    assert fingerprint(folder) != first and len(read) == 1
+
+
+def test_a_journal_cut_at_any_byte_resumes(tmp_path, tiny):
+    source, outline = Folder("tiny", tiny, "model-dir"), outline_of(tiny)
+    entry = Store(tmp_path).add(outline)
+    first, second, third = source.read(every_piece(entry)[:3])
+    entry.write([first, second])
+    journal = (entry.root / "journal").read_bytes()
+    for length in range(journal.rindex(b"\n"), len(journal)):
+        (entry.root / "journal").write_bytes(journal[:length])
+        resumed = Store(tmp_path).find(outline.edition)
+        resumed.write([third])
+        assert resumed.read(every_piece(entry)) == [first, third]
+
+
+def test_nodes_that_share_a_home_fill_one_entry(tmp_path, tiny):
+    source, outline = Folder("tiny", tiny, "model-dir"), outline_of(tiny)
+    one, other = Store(tmp_path).add(outline), Store(tmp_path).add(outline)
+    wanted = every_piece(one)
+    one.write(source.read(wanted[:20]))
+    assert other.copy.share == "part"
+    other.write(source.read(wanted[10:]))
+    assert one.copy.share == "whole"
+    assert (one.path / WEIGHTS).read_bytes() == (tiny / WEIGHTS).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "files/tokenizer.json", f"files/{WEIGHTS}"])
+def test_a_damaged_entry_is_dropped(tmp_path, tiny, name):
+    store, outline = Store(tmp_path), outline_of(tiny)
+    (store.add(outline).root / name).write_text("{")
+    assert store.find(outline.edition) is None
+    assert store.add(outline).files() == list(outline.files)
+
+
+def test_no_id_or_file_name_escapes_the_store(tmp_path, tiny):
+    store = Store(tmp_path / "home")
+    for model in ("..", "../../x", "/etc/x", "a\0b", "x" * 999, ""):
+        assert store.add(outline_of(tiny, model)).root.parent == tmp_path / "home/store/v1/models"
+    for name in ("../../../../../config.json", str(tmp_path / "config.json"), "model.py"):
+        with pytest.raises(Failure, match="no part of a model"):
+            store.add(Outline(Edition("m", "f"), 0.0, (File(name, 2, b"{}"),)))
+    store.remove(lambda _: True)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_free_disk_is_checked(tmp_path):
+    with pytest.raises(Failure, match="not enough disk space"):
+        Store(tmp_path).check_room("m", shutil.disk_usage(tmp_path).total)
+
+
+def test_loaders_see_no_code(tmp_path, tiny):
+    store, folder = Store(tmp_path), shutil.copytree(tiny, tmp_path / "coded")
+    names = Folder("m", folder, "model-dir").names
+    assert store.without_code(folder, names, "before") == folder
+    (folder / "own.py").write_text("")
+    (folder / "tokenizer_config.json").write_text('{"a": {"auto_map": {"b": "org/x--own.B"}}}')
+    view = store.without_code(folder, names, "after")
+    assert sorted(path.name for path in view.iterdir()) == sorted(names)
+    assert json.loads((view / "tokenizer_config.json").read_text()) == {"a": {}}
+    assert (view / WEIGHTS).samefile(folder / WEIGHTS)
+
+
+def in_hugging_face_layout(folder):
+    """A tensor for each expert, in two files that cut across the layers."""
+    tensors = {}
+    for name, tensor in load_file(folder / WEIGHTS).items():
+        layer, stacked, part = name.partition("switch_mlp.")
+        if stacked:
+            w = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}[part.split(".")[0]]
+            tensors |= {f"{layer}experts.{e}.{w}.weight": one for e, one in enumerate(tensor)}
+        else:
+            tensors[name] = tensor
+    (folder / WEIGHTS).unlink()
+    homes = {name: (ONE, TWO)[index % 2] for index, name in enumerate(sorted(tensors))}
+    for file in (ONE, TWO):
+        save_file({n: t for n, t in tensors.items() if homes[n] == file}, folder / file)
+    (folder / files.INDEX).write_text(json.dumps({"weight_map": homes}))
+
+
+def test_experts_are_exact_with_every_unfetched_byte_nan(tmp_path, make_model, on_mlx, backend):
+    config = BASE | {"model_type": "mixtral", "num_local_experts": 4}
+    whole = make_model(tmp_path / "whole", config)
+    in_hugging_face_layout(whole)
+    source, bounds = Folder("moe", whole, "model-dir"), (0, 1, 3, 4)
+    folders, fetched = [], []
+    for layers in pairwise(bounds):
+        entry = Store(tmp_path / str(layers)).add(outline_of(whole))
+        unneeded = on_mlx(unneeded_tensors, entry.path, Shard(*layers))
+        for tensor, parts in entry.tensors().items():
+            if tensor in unneeded:
+                entry.write([pieces.Chunk(part, b"\xff" * part.size, "") for part in parts])
+            else:
+                entry.write(source.read(parts))
+                fetched += parts
+        folders.append(entry.path)
+    assert sorted(fetched) == every_piece(entry)  # Each piece went to one stage.
+    assert np.isnan(load_file(folders[1] / ONE)["lm_head.weight"]).all()
+
+    async def reply(bounds):
+        async with local_ring(backend, whole, bounds, PACE) as ring:
+            return await ring.reply(Journal((5, 6, 7, 8), 12, Sampling(temperature=0)))
+
+    expected, load, sparse = asyncio.run(reply((0, 4))), backend.load, iter(folders)
+    with patch.object(backend, "load", lambda _, *more: load(next(sparse), *more)):
+        assert asyncio.run(reply(bounds)) == expected
+    assert not list(sparse)

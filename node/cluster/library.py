@@ -1,33 +1,41 @@
 """Models by id, wherever in the cluster their files are."""
 
 import asyncio
-import difflib
-import json
-import tempfile
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from inference.backend.gateway import Backend
 from inference.failure import Failure, Kind
+from inference.kinds import ModelKind, kind_of
 from inference.spec import Dtype, ModelProfile, PipelineSpec, Shard
+from inference.tasks import together
 from inference.text.card import read_card
 from inference.text.prompts import TextModel
 from networking.hub import is_repo_id
-from node.cluster.codec import Method
+from node.cluster.catalog import Catalog
+from node.cluster.holdings import REMOVE, SUMMARY, Holding, Holdings
 from node.cluster.lifetime import SingleFlight
+from node.cluster.memo import Memo
 from node.cluster.messages import NodeState
 from node.cluster.rpc import Rpc
+from node.cluster.supply import Supply
 from node.cluster.view import ClusterView
-from node.config import Config
-from node.weights import files
-from node.weights.catalog import Catalog
-from node.weights.inventory import Inventory
+from node.config import Config, format_size
+from node.weights.entry import Entry
+from node.weights.outline import Edition, Summary, summarize, whole_profile
+
+__all__ = ["Described", "Library", "Summary"]
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 TOKENIZERS_KEPT = 8
-RESCAN_SECONDS = 5.0
+DESCRIPTIONS_KEPT = 256
+RESCAN_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -35,145 +43,171 @@ class Described:
     fingerprint: str
     dtype: Dtype | None
     profile: ModelProfile
-
-
-@dataclass(frozen=True)
-class Summary:
-    size: int  # Bytes of weights.
-    config: dict[str, Any]
-    files: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class File:
-    name: str
-    content: bytes
-
-
-SMALL_FILES = Method[str, File]("small_files", str, File)
+    kind: ModelKind = ModelKind.TEXT
 
 
 class Library:
     def __init__(self, config: Config, view: ClusterView, rpc: Rpc, backend: Backend) -> None:
-        self._view, self._rpc, self._backend = view, rpc, backend
-        self._catalog = Catalog(config.model_dirs)
-        self._texts: dict[str, TextModel] = {}  # Least recently used first.
-        self._reading = SingleFlight[TextModel]()
-        rpc.serve_stream(SMALL_FILES, self._small_files)
+        self._config, self._view, self._rpc, self._backend = config, view, rpc, backend
+        self._holdings = Holdings(config, view, rpc)
+        self._supply = Supply(view, rpc, self._holdings)
+        self._on_disk = self._holdings.on_disk
+        self._catalog = catalog = Catalog(config, view, rpc, self._holdings, self._supply)
+        self.ids, self.copies, self.not_found = catalog.ids, catalog.copies, catalog.not_found
+        self._texts = Memo[TextModel](TOKENIZERS_KEPT)
+        self._summaries = Memo[Summary](DESCRIPTIONS_KEPT)
+        self._profiles = Memo[ModelProfile](DESCRIPTIONS_KEPT)
+        self._pulling = SingleFlight[int]()
 
     async def run(self) -> None:
+        await self._on_disk(self._holdings.store.sweep)
         while True:
             await asyncio.sleep(RESCAN_SECONDS)
-            await self.rescan()
-
-    def ids(self) -> list[str]:
-        return sorted(
-            {model for node in self._view.nodes.values() for model in node.inventory.models}
-        )
-
-    def sources(self, model: str) -> list[NodeState]:
-        """The nodes that have the model's weights or can download them."""
-        nodes = self._view.nodes.values()
-        return [node for node in nodes if model in node.inventory.models or is_repo_id(model)]
+            try:
+                await self.rescan()
+            except Failure as failure:
+                log.warning("%s", failure)
 
     async def rescan(self) -> None:
-        self._view.update(inventory=Inventory(tuple(await asyncio.to_thread(self._catalog.ids))))
+        await self._holdings.rescan()
 
-    async def text(self, model: str) -> TextModel:
-        text = self._texts.pop(model, None) or await self._reading.run(
-            model, lambda: self._read_text(model)
+    def sources(self, model: str) -> list[NodeState]:
+        """The nodes that can get the model's weights: all, or none."""
+        return (
+            list(self._view.nodes.values())
+            if self._catalog.chosen(model) or is_repo_id(model)
+            else []
         )
-        self._texts[model] = text
-        for stale in list(self._texts)[:-TOKENIZERS_KEPT]:
-            del self._texts[stale]
-        return text
-
-    async def describe(self, model: str) -> Described:
-        folder = await self._weights(model)
-        card = await asyncio.to_thread(read_card, folder)
-        dtype = _dtype([self._view.own, *self.sources(model)], card.quantized)
-        profile = await self._backend.profile(folder, dtype)
-        return Described(await asyncio.to_thread(files.fingerprint, folder), dtype, profile)
-
-    async def shard_folder(self, spec: PipelineSpec, shard: Shard) -> Path:
-        """A folder from which `shard` can be loaded."""
-        folder = await self._weights(spec.model)
-        if spec.fingerprint != await asyncio.to_thread(files.fingerprint, folder):
-            where = self._view.own.name
-            raise files.unusable(f"The files of {spec.model!r} on {where!r} differ from others'.")
-        return folder
 
     async def revision(self, model: str) -> str:
         """A cheap token that changes when the model's files do."""
-        folder = (await asyncio.to_thread(self._catalog.local)).get(model)
-        return await asyncio.to_thread(files.fingerprint, folder) if folder else ""
+        await self.rescan()
+        return chosen[1].revision if (chosen := self._catalog.chosen(model)) else ""
 
     async def summary(self, model: str) -> Summary:
-        folder = await self.header_folder(model)
+        if kept := self._outliving(self._summaries, model):
+            return kept
+        node, copy = await self._catalog.locate(model)
+        return await self._summaries.get(
+            model, copy.revision, lambda: self._rpc.call(node, SUMMARY, model)
+        )
 
-        def read() -> Summary:
-            size = sum(path.stat().st_size for path in folder.glob(files.WEIGHTS))
-            config = json.loads((folder / files.CONFIG).read_bytes())
-            return Summary(size, config, tuple(files.names_in(folder)))
+    async def kind(self, model: str) -> ModelKind:
+        summary = await self.summary(model)
+        return kind_of(summary.config, summary.files, model)
 
-        return await asyncio.to_thread(read)
+    async def text(self, model: str) -> TextModel:
+        async def read() -> TextModel:
+            folder = await self.header_folder(model)
+            card = await self._on_disk(read_card, folder)
+            return TextModel(card, await self._backend.tokenizer(folder))
+
+        if kept := self._outliving(self._texts, model):
+            return kept
+        _, copy = await self._catalog.locate(model)
+        return await self._texts.get(model, copy.revision, read)
+
+    async def describe(self, model: str) -> Described:
+        """Reads headers, and fetches no weights."""
+        holding = await self._catalog.current(model)
+        fingerprint = holding.revision
+        if len(self._view.nodes) > 1:  # Alone, there is nothing to mix with: spare the hashing.
+            fingerprint = await self._holdings.fingerprint(holding)
+        folder = await self._for_loaders(holding)
+        card = await self._on_disk(read_card, folder)
+        dtype = _dtype(list(self._view.nodes.values()), card.quantized)
+        if (kind := await self.kind(model)).generates:
+            profile = await self._profiles.get(
+                (model, dtype), fingerprint, lambda: self._backend.profile(folder, dtype)
+            )
+        else:
+            profile = await self._on_disk(whole_profile, folder, holding.names, dtype)
+        return Described(fingerprint, dtype, profile, kind)
 
     async def header_folder(self, model: str) -> Path:
-        """A folder with the small files. The weights may be absent."""
-        if folder := await asyncio.to_thread(self._catalog.folder, model, weights=False):
-            return folder
-        raise self.not_found(model)
+        """A folder with the small files and safetensors headers. Weights may read as zeros."""
+        return await self._for_loaders(await self._catalog.current(model))
 
-    async def whole_folder(self, model: str) -> Path:
-        return await self._weights(model)
-
-    async def _weights(self, model: str) -> Path:
-        folder = await asyncio.to_thread(self._catalog.folder, model, weights=True)
-        if not folder:
-            raise self.not_found(model)
+    async def shard_folder(self, spec: PipelineSpec, shard: Shard) -> Path:
+        """A folder from which `shard` can be loaded."""
+        may_download = self._catalog.may_download(spec.model)
+        edition = Edition(spec.model, spec.fingerprint)
+        holding = await self._supply.outline(edition, may_download=may_download)
+        folder = await self._for_loaders(holding)
+        if isinstance(holding, Entry):
+            tensors = await self._on_disk(holding.tensors)
+            unneeded = set()
+            summary = await self._on_disk(summarize, folder, holding.names)
+            if kind_of(summary.config, summary.files, spec.model).generates:
+                unneeded = await self._backend.executor.run(self._trace, folder, shard)
+            needed = (parts for name, parts in tensors.items() if name not in unneeded)
+            wanted = {piece for parts in needed for piece in parts}
+            await self._supply.fill(holding, wanted, may_download=may_download)
         return folder
 
-    def not_found(self, model: str) -> Failure:
-        nearest = difflib.get_close_matches(model[:200], self.ids(), n=1, cutoff=0.4)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else "See /v1/models."
-        message = (
-            f"The model {model[:200]!r} is neither a folder in a --model-dir "
-            f"nor a Hugging Face repo that this node may read. {hint}"
-        )
-        return Failure(Kind.NOT_FOUND, message, "model", "model_not_found")
+    async def whole_folder(self, model: str) -> Path:
+        """A folder with all the weights, for a model that runs on this node alone."""
+        holding = await self._catalog.current(model)
+        if isinstance(holding, Entry):
+            await self._check_fit(model, self._view.own.budget)
+            await self._fill_whole(holding, self._catalog.may_download(model))
+        return await self._for_loaders(holding)
 
-    async def _read_text(self, model: str) -> TextModel:
-        await self.rescan()
-        holder = next(
-            (n.id for n in self._view.nodes.values() if model in n.inventory.models), None
-        )
-        if holder not in (None, self._view.own.id):
-            return await self._borrow_text(model, holder)
-        folder = await asyncio.to_thread(self._catalog.folder, model, weights=False)
-        if not folder:
-            raise self.not_found(model)
-        return await self._text_in(folder)
+    async def pull(self, model: str, *, by_owner: bool = False) -> int:
+        """Give this node a whole copy, and return the bytes fetched.
 
-    async def _borrow_text(self, model: str, holder: str) -> TextModel:
-        with tempfile.TemporaryDirectory() as scratch:
-            async with aclosing(self._rpc.stream(holder, SMALL_FILES, model)) as sent:
-                async for file in sent:
-                    if files.small_files([file.name]):
-                        await asyncio.to_thread(Path(scratch, file.name).write_bytes, file.content)
-            return await self._text_in(Path(scratch))
+        The machine's owner may do so with downloads off, and for a model that does not fit yet.
+        """
 
-    async def _text_in(self, folder: Path) -> TextModel:
-        card = await asyncio.to_thread(read_card, folder)
-        return TextModel(card, await self._backend.tokenizer(folder))
+        async def fetch() -> int:
+            holding = await self._catalog.current(model, by_owner)
+            if not isinstance(holding, Entry):
+                return 0
+            if not by_owner:
+                await self._check_fit(model, sum(n.budget for n in self._view.nodes.values()))
+            await self._on_disk(holding.mark_pulled)
+            fetched = await self._fill_whole(holding, by_owner or self._catalog.may_download(model))
+            await self._view.membership.refresh()
+            return fetched
 
-    async def _small_files(self, model: str) -> AsyncGenerator[File]:
-        folder = None
-        if model in self._view.own.inventory.models:
-            folder = await asyncio.to_thread(self._catalog.folder, model, weights=False)
-        if not folder:
-            raise self.not_found(model)
-        for name in files.small_files(files.names_in(folder)):
-            yield File(name, await asyncio.to_thread((folder / name).read_bytes))
+        return await self._pulling.run((model, by_owner), fetch)
+
+    async def remove(self, model: str) -> int:
+        """Delete the model from every live node's store, and return the bytes freed."""
+        nodes = self._view.nodes
+        freed = await together(*(self._rpc.call(node, REMOVE, model) for node in nodes))
+        await self._view.membership.refresh()
+        return sum(freed)
+
+    def _outliving(self, memo: Memo[T], model: str) -> T | None:
+        """A loaded model is served on while its folder is gone or is being rewritten."""
+        chosen = self._catalog.chosen(model)
+        gone = not chosen or (chosen[1].place, chosen[1].share) == ("model-dir", "none")
+        return memo.last(model) if gone and self._view.placements(model) else None
+
+    async def _for_loaders(self, holding: Holding) -> Path:
+        if self._config.trust_remote_code:
+            return holding.path
+        view = self._holdings.store.without_code
+        return await self._on_disk(view, holding.path, holding.names, holding.revision)
+
+    async def _fill_whole(self, entry: Entry, may_download: bool) -> int:
+        tensors = await self._on_disk(entry.tensors)
+        wanted = {piece for parts in tensors.values() for piece in parts}
+        return await self._supply.fill(entry, wanted, may_download=may_download)
+
+    async def _check_fit(self, model: str, budget: int) -> None:
+        if (size := (await self.summary(model)).size) > budget:
+            message = (
+                f"{model!r} has {format_size(size)} ({size} bytes) of weights, and there is room "
+                f"for {format_size(budget)} ({budget} bytes). Raise --memory, or use a smaller one."
+            )
+            raise Failure(Kind.CANNOT_FIT, message, "model", "insufficient_memory")
+
+    def _trace(self, folder: Path, shard: Shard) -> set[tuple[str, str]]:
+        from inference.backend.origins import unneeded_tensors
+
+        return unneeded_tensors(folder, shard, trust_remote_code=self._config.trust_remote_code)
 
 
 def _dtype(nodes: Sequence[NodeState], quantized: bool) -> Dtype | None:

@@ -1,0 +1,46 @@
+"""Which of a checkpoint's tensors a shard is made from.
+
+A model's sanitize() renames, stacks and converts tensors, so their names do not tell. The lazy
+graph does: it leads from the shard's weights back to the arrays that mx.load returned.
+"""
+
+import copy
+import io
+import re
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import mlx.core as mx
+
+from inference.backend.loading import lazy_weights
+from inference.spec import Shard
+
+Tensor = tuple[str, str]  # A file's name, and a tensor's name in it.
+
+
+def unneeded_tensors(path: Path, shard: Shard, *, trust_remote_code: bool = False) -> set[Tensor]:
+    """The tensors that loading `shard` is sure not to read. Their bytes need not be there."""
+    loaded: list[tuple[Tensor, mx.array]] = []
+    load = mx.load
+
+    def watched(file: Any, *args: Any, **options: Any) -> Any:
+        arrays = load(file, *args, **options)
+        if isinstance(arrays, dict) and Path(file).parent == path:
+            # Copies, because `x += y` rebinds the original.
+            loaded.extend(((Path(file).name, name), copy.copy(a)) for name, a in arrays.items())
+        return arrays
+
+    with patch.object(mx, "load", watched):
+        weights = lazy_weights(path, shard, trust_remote_code=trust_remote_code)
+    dot = io.StringIO()
+    # The extra operation gives an edge to a tensor that is used as it is.
+    mx.export_to_dot(dot, *(array for _, array in loaded), *map(mx.stop_gradient, weights))
+    graph = dot.getvalue()
+    # Arrays are printed in the order given, each after the operation that makes it.
+    names = re.findall(r'\[label ="Load".*\n.*\n\d+ -> "(\w+)"', graph)
+    if len(names) != len(loaded):  # Building the model read some: it may depend on any.
+        return set()
+    used = set(re.findall(r'^"(\w+)" ->', graph, re.MULTILINE))
+    needed = {tensor for (tensor, _), name in zip(loaded, names, strict=True) if name in used}
+    return {tensor for tensor, _ in loaded} - needed

@@ -1,0 +1,48 @@
+"""Routes that add a model to the store and remove it."""
+
+from ipaddress import ip_address
+
+from aiohttp import web
+from pydantic import Field
+
+from inference.failure import Failure, Kind
+from node.api.http import SERVICES, read_json
+from node.dialects.base import Body
+
+routes = web.RouteTableDef()
+
+PLACES = {"model-dir": "a --model-dir", "cache": "the Hugging Face cache"}
+
+
+class ModelBody(Body):
+    model: str = Field(pattern=r"\S")
+
+
+@routes.post("/v1/models/pull")
+async def pull(request: web.Request) -> web.Response:
+    body, services = ModelBody.parse(await read_json(request)), request.app[SERVICES]
+    model = services.naming.resolve(body.model)
+    by_owner = bool(request.remote and ip_address(request.remote).is_loopback)
+    fetched = await services.library.pull(model, by_owner=by_owner)
+    size = (await services.library.summary(model)).size
+    return web.json_response({"model": model, "size": size, "fetched": fetched})
+
+
+@routes.post("/v1/models/remove")
+async def remove(request: web.Request) -> web.Response:
+    body, services = ModelBody.parse(await read_json(request)), request.app[SERVICES]
+    model, library = services.naming.resolve(body.model), services.library
+    await library.rescan()
+    await services.view.membership.refresh()
+    if not (copies := library.copies(model)):
+        raise library.not_found(model)
+    kept = [
+        f"{node.name!r} has it in {PLACES[copy.place]}, from which ringlet never deletes."
+        for node, copy in copies
+        if copy.place in PLACES
+    ]
+    if len(kept) == len(copies):
+        message = f"{model!r} is in no node's store. {kept[0]}"
+        raise Failure(Kind.INVALID, message, "model", "not_in_store")
+    await services.placer.unload(model)
+    return web.json_response({"model": model, "freed": await library.remove(model), "kept": kept})

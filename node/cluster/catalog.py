@@ -1,0 +1,87 @@
+"""The models that the cluster knows, and which copy of each it uses."""
+
+import asyncio
+import difflib
+
+from inference.failure import Failure, Kind
+from networking.hub import is_repo_id
+from node.cluster.holdings import FINGERPRINT, Holding, Holdings
+from node.cluster.messages import NodeState
+from node.cluster.rpc import Rpc
+from node.cluster.supply import Supply, downloads_are_off
+from node.cluster.view import ClusterView
+from node.config import Config
+from node.weights.inventory import Copy, preferred
+from node.weights.outline import Edition
+
+
+class Catalog:
+    def __init__(
+        self, config: Config, view: ClusterView, rpc: Rpc, holdings: Holdings, supply: Supply
+    ) -> None:
+        self._config, self._view, self._rpc = config, view, rpc
+        self._holdings, self._supply = holdings, supply
+        self._origins: dict[str, str] = {}  # By model: the node in whose folder it was last seen.
+
+    def ids(self) -> list[str]:
+        return sorted(
+            {model for node in self._view.nodes.values() for model in node.inventory.models}
+        )
+
+    def copies(self, model: str) -> list[tuple[NodeState, Copy]]:
+        """This node's first."""
+        nodes = self._view.nodes.values()
+        return [(n, copy) for n in nodes for copy in n.inventory.copies if copy.model == model]
+
+    def chosen(self, model: str) -> tuple[str, Copy] | None:
+        """The copy whose files the cluster uses, and a node that has it."""
+        copies = self.copies(model)
+        if not (best := preferred(copy for _, copy in copies)):
+            return None
+        node = next(node.id for node, copy in copies if copy.revision == best.revision)
+        if best.place == "model-dir":
+            self._origins[model] = node
+        # Its node is up, so the folder was deleted rather than lost.
+        deleted = not best.may_be_completed and self._origins.get(model) in self._view.nodes
+        return None if deleted and not self._view.placements(model) else (node, best)
+
+    async def locate(self, model: str, by_owner: bool = False) -> tuple[str, Copy]:
+        if not self.chosen(model):
+            await self._holdings.rescan()
+        if not self.chosen(model) and is_repo_id(model):
+            if not (by_owner or self.may_download(model)):
+                raise downloads_are_off(model)
+            await self._supply.from_hub(model)
+        if not (chosen := self.chosen(model)):
+            raise self.not_found(model)
+        return chosen
+
+    async def current(self, model: str, by_owner: bool = False) -> Holding:
+        """This node's copy, whole or not, of the files that the cluster uses."""
+        await self._holdings.rescan()
+        node, copy = await self.locate(model, by_owner)
+        if copy.place != "model-dir":
+            fingerprint = copy.revision
+        elif node == self._view.own.id:
+            return await self._holdings.best(model)
+        else:
+            # This node may have a folder of that name too: hash both at once.
+            hashing = asyncio.ensure_future(self._holdings.hash_folders(model))
+            try:
+                fingerprint = await self._rpc.call(node, FINGERPRINT, model)
+            finally:
+                await hashing
+        may_download = by_owner or self.may_download(model)
+        return await self._supply.outline(Edition(model, fingerprint), may_download=may_download)
+
+    def may_download(self, model: str) -> bool:
+        return self._config.download or model == self._config.model
+
+    def not_found(self, model: str) -> Failure:
+        nearest = difflib.get_close_matches(model[:200], self.ids(), n=1, cutoff=0.4)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else "See /v1/models."
+        message = (
+            f"The model {model[:200]!r} is neither a folder in a --model-dir "
+            f"nor a Hugging Face repo that this node may read. {hint}"
+        )
+        return Failure(Kind.NOT_FOUND, message, "model", "model_not_found")

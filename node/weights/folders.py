@@ -1,0 +1,172 @@
+"""Models in the user's folders and the Hugging Face cache, which are only read. Calls block."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from inference.failure import Failure, Kind
+from inference.kinds import kind_of
+from networking import hub
+from node.weights import files
+from node.weights.inventory import Copy, Place
+from node.weights.outline import Edition, File, read_file, summarize, tensors_of
+from node.weights.pieces import Chunk, Piece, checksum
+
+HASHING_THREADS = 4
+
+
+class Folder:
+    """A model's folder as it was when this was made."""
+
+    def __init__(self, model: str, path: Path, place: Place) -> None:
+        self.model, self.path, self.place = model, path, place
+        self._present = _names_in(path)
+        used = (*files.small_files(self._present), *filter(files.is_weights, self._present))
+        self._stats = {name: (path / name).stat() for name in used}
+        self._state = _digest(path, sorted(self._present), *map(_identity, self._stats.values()))
+        self.modified = max((stat.st_mtime for stat in self._stats.values()), default=0.0)
+        self.fingerprint = (
+            Edition.on_hub(model, path.name).fingerprint if place == "cache" else None
+        )
+        self.revision = self.fingerprint or f"stat-{self._state}"
+
+    @property
+    def copy(self) -> Copy:
+        return Copy(
+            self.model,
+            self.place,
+            "none" if self.fault else "whole",
+            self.revision,
+            self.fingerprint,
+            self.modified,
+        )
+
+    @property
+    def listed(self) -> bool:
+        return files.CONFIG in self._present
+
+    @cached_property
+    def names(self) -> list[str]:
+        index = read_file(self.path, files.INDEX).head if files.INDEX in self._present else None
+        weights = files.weight_files(self.model, self._present, index)
+        return files.small_files(self._present) + weights
+
+    @cached_property
+    def fault(self) -> str | None:
+        try:
+            tensors_of(read_file(self.path, name) for name in filter(files.is_weights, self.names))
+        except Failure as failure:
+            return failure.message
+        except OSError as error:
+            return files.unusable(f"{self.model!r} cannot be read: {error}").message
+        return None
+
+    @cached_property
+    def finished(self) -> bool:
+        if self.fault or files.has_vocabulary(self.names):
+            return not self.fault
+        with suppress(Failure, OSError):
+            config = summarize(self.path, self.names).config
+            return not kind_of(config, self.names, self.model).generates
+        return False
+
+    def check(self) -> None:
+        if self.fault:
+            raise Failure(Kind.INVALID, self.fault, "model", "model_unusable")
+
+    def is_same(self, other: "Folder") -> bool:
+        return self._state == other._state
+
+    def files(self) -> list[File]:
+        found = [read_file(self.path, name) for name in self.names]
+        self._check_unchanged(*self.names)
+        return found
+
+    def read(self, pieces: Sequence[Piece]) -> list[Chunk]:
+        chunks = []
+        for piece in pieces:
+            with (self.path / piece.file).open("rb") as file:
+                data = os.pread(file.fileno(), piece.size, piece.start)
+            chunks.append(Chunk(piece, data, checksum(data)))
+        self._check_unchanged(*{piece.file for piece in pieces})
+        return chunks
+
+    def hash(self, remembered: Callable[[str, Callable[[], str]], str]) -> str:
+        """A fingerprint of every byte. Only files that are new to `remembered` are read."""
+
+        def of_file(name: str) -> str:
+            def compute() -> str:
+                with (self.path / name).open("rb") as file:
+                    digest = hashlib.file_digest(file, "sha256").hexdigest()
+                self._check_unchanged(name)
+                return digest
+
+            return remembered(_digest(_identity(self._stats[name])), compute)
+
+        with ThreadPoolExecutor(HASHING_THREADS) as pool:
+            return f"sha-{_digest(self.names, list(pool.map(of_file, self.names)))}"
+
+    def _check_unchanged(self, *names: str) -> None:
+        if any(_identity((self.path / n).stat()) != _identity(self._stats[n]) for n in names):
+            message = f"The files of {self.model!r} changed while they were read. Try again."
+            raise Failure(Kind.UNAVAILABLE, message, "model", "model_changed")
+
+
+def find_folders(model_dirs: Sequence[Path], earlier: Sequence[Folder]) -> list[Folder]:
+    """Of one id in two --model-dirs, the first. What is known of `earlier` ones is kept."""
+    known = {(folder.model, folder.path): folder for folder in earlier}
+
+    def opened(paths: dict[str, Path], place: Place) -> Iterator[Folder]:
+        for model, path in paths.items():
+            with suppress(OSError):  # It is being moved or deleted.
+                folder, before = Folder(model, path, place), known.get((model, path))
+                yield before if before and before.is_same(folder) else folder
+
+    local = dict(found for root in reversed(model_dirs) for found in _models_in(root))
+    cached = opened(hub.cached_snapshots(files.CONFIG), "cache")
+    # A snapshot that another program left unfinished is no obstacle to downloading the model.
+    return [*opened(local, "model-dir"), *(folder for folder in cached if folder.finished)]
+
+
+def _models_in(root: Path) -> Iterator[tuple[str, Path]]:
+    """`root` itself, or else its `name` and `org/name` folders."""
+    if (root / files.CONFIG) in _children(root):
+        yield root.name, root
+        return
+    for folder in _children(root):
+        if _is_model(folder):
+            yield folder.name, folder
+        else:
+            inner = filter(_is_model, _children(folder))
+            yield from ((f"{folder.name}/{model.name}", model) for model in inner)
+
+
+def _is_model(folder: Path) -> bool:
+    """Broken ones too, so that an error can say what is wrong with them."""
+    children = _children(folder)
+    return any(c.name == files.CONFIG or c.suffix in (".safetensors", ".gguf") for c in children)
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return [c for c in folder.iterdir() if c.name.isprintable() and c.name[0] != "."]
+    except OSError:  # No folder, or not ours to read.
+        return []
+
+
+def _names_in(folder: Path) -> set[str]:
+    paths = (path for child in _children(folder) for path in (child, *_children(child)))
+    return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+
+
+def _identity(stat: os.stat_result) -> tuple[int, ...]:
+    # A copy can keep the size and mtime of the file that it overwrites, but not its ctime.
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _digest(*values: object) -> str:
+    return checksum(repr(values).encode())[:32]

@@ -1,0 +1,165 @@
+"""The folder in the home that holds whatever a node has fetched. Nodes may share it. Calls block.
+
+Everything but a piece appears and disappears by one rename, so a kill leaves nothing half made.
+"""
+
+import errno
+import json
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from inference.failure import Failure, Kind
+from node.config import format_size
+from node.weights.entry import Damaged, Entry
+from node.weights.outline import Edition, Outline
+from node.weights.pieces import checksum
+
+FORMAT = "v1"
+SPARE_BYTES = 64 * 2**20  # Left free for everything else.
+ABANDONED_SECONDS = 3600
+
+
+class Store:
+    def __init__(self, home: Path) -> None:
+        self._root = home.expanduser() / "store" / FORMAT
+        self._models, self._scratch = self._root / "models", self._root / "scratch"
+        self._open: dict[tuple[Path, int], Entry] = {}
+
+    def entries(self) -> list[Entry]:
+        found = {}
+        for root in sorted(self._models.glob("*")):
+            with suppress(Damaged, OSError):  # A damaged one is replaced when it is next needed.
+                key = root, (root / "manifest.json").stat().st_mtime_ns
+                entry = self._open.get(key) or Entry(root)
+                entry.recorded()
+                found[key] = entry
+        self._open = found
+        return list(found.values())
+
+    def find(self, edition: Edition) -> Entry | None:
+        """Checks the small files and headers, and drops an entry in which they are damaged."""
+        if not (root := self._root_of(edition)).exists():
+            return None
+        try:
+            entry = Entry(root)
+            entry.files()
+            entry.recorded()
+        except (Damaged, FileNotFoundError):
+            self._delete(root)
+            return None
+        return entry
+
+    def add(self, outline: Outline) -> Entry:
+        root = self._root_of(outline.edition)
+        self.check_room(outline.edition.model, sum(len(file.head) for file in outline.files))
+        self._make(root, lambda draft: Entry.draft(draft, outline))
+        return Entry(root)
+
+    def remove(self, unwanted: Callable[[Entry], bool]) -> int:
+        """Returns the bytes freed."""
+        return sum(self._delete(entry.root) for entry in self.entries() if unwanted(entry))
+
+    def check_room(self, model: str, needed: int) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(self._root).free
+        if needed + SPARE_BYTES > free:
+            sizes = f"{format_size(needed + SPARE_BYTES)}, and {format_size(free)} are free"
+            raise disk_full(f"{model!r} needs {sizes}")
+
+    def remembered_hash(self, key: str, compute: Callable[[], str]) -> str:
+        path = self._root / "hashes" / key
+        with suppress(OSError, ValueError):
+            if re.fullmatch("[0-9a-f]{64}", digest := path.read_text()):
+                return digest
+        digest = compute()
+        with suppress(OSError):  # Then it is computed again.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(digest)
+        return digest
+
+    def without_code(self, folder: Path, names: Sequence[str], revision: str) -> Path:
+        """A view of `folder` in which no loader can find code to run.
+
+        Some ignore trust_remote_code=False, and an auto_map can name code in another repo.
+        """
+        configs = {n: _without_auto_map(folder / n) for n in names if n.endswith("config.json")}
+        if not any(configs.values()) and not any(folder.glob("*.py")):
+            return folder
+
+        def fill(draft: Path) -> None:
+            for name in names:
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                if text := configs.get(name):
+                    (draft / name).write_text(text)
+                else:
+                    (draft / name).symlink_to(folder.absolute() / name)
+
+        view = self._root / "views" / checksum(repr((folder, names, revision)).encode())[:32]
+        if not view.exists():
+            self._make(view, fill)
+        return view
+
+    def sweep(self) -> None:
+        """Delete what killed processes left."""
+        for left in self._scratch.glob("*"):
+            with suppress(FileNotFoundError):
+                if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
+                    shutil.rmtree(left, ignore_errors=True)
+
+    def _root_of(self, edition: Edition) -> Path:
+        """No id or fingerprint, whoever sent it, can make this more than one plain name."""
+        readable = re.sub(r"[^A-Za-z0-9_]+", "-", edition.model)[-80:].strip("-")
+        key = checksum(json.dumps([edition.model, edition.fingerprint]).encode())[:32]
+        return self._models / f"{readable}@{key}"
+
+    def _make(self, target: Path, fill: Callable[[Path], None]) -> None:
+        with self._scratch_folder() as draft:
+            fill(draft)
+            target.parent.mkdir(exist_ok=True)
+            try:
+                draft.rename(target)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # Another was first.
+                    raise
+
+    def _delete(self, root: Path) -> int:
+        try:
+            size = sum(path.lstat().st_blocks * 512 for path in root.rglob("*"))
+            # Straight into scratch: a full disk has no room for one more folder.
+            doomed = root.rename(self._scratch / f"{root.name}-{time.time_ns()}")
+        except FileNotFoundError:  # Another was first.
+            return 0
+        shutil.rmtree(doomed, ignore_errors=True)
+        return size
+
+    @contextmanager
+    def _scratch_folder(self) -> Iterator[Path]:
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
+            yield Path(scratch, "draft")
+
+
+def disk_full(detail: str) -> Failure:
+    remedy = "Free some, or remove a model with `node rm`; what was fetched is kept."
+    message = f"There is not enough disk space in the node's home: {detail}. {remedy}"
+    return Failure(Kind.CANNOT_FIT, message, "model", "insufficient_disk")
+
+
+def _without_auto_map(path: Path) -> str | None:
+    """None if the file has no auto_map."""
+    found = False
+
+    def cleaned(fields: dict[str, object]) -> dict[str, object]:
+        nonlocal found
+        found |= fields.pop("auto_map", None) is not None
+        return fields
+
+    with suppress(ValueError, RecursionError):  # Its loader will say what is wrong with it.
+        config = json.loads(path.read_bytes(), object_hook=cleaned)
+        return json.dumps(config) if found else None
+    return None

@@ -1,0 +1,76 @@
+"""A small Hugging Face Hub on loopback, which serves folders and counts what it sends."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.repos = {}  # Folders by id.
+        self.gated = set()
+        self.sent = []  # The repo, file and number of bytes of each answer.
+        self.mishap = lambda repo, name, start: None  # May wait, or return a status or "break".
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """Tests kill nodes in mid-download."""
+
+    def environment(self):
+        url = f"http://127.0.0.1:{self.server_port}"
+        return {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "", "no_proxy": "127.0.0.1"}
+
+    def bytes_sent(self, repo, suffix=""):
+        return sum(size for of, name, size in self.sent if of == repo and name.endswith(suffix))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        asked = re.fullmatch(r"/(api/models|blobs)?/?([^/]+/[^/]+)(?:/\w+/\w+/?(.*))?", path)
+        route, repo, name = asked.groups() if asked else (None, None, None)
+        if repo not in hub.repos:
+            return self._answer(404, {"X-Error-Code": "RepoNotFound"})
+        folder = hub.repos[repo]
+        if route == "api/models":
+            names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
+            commit = hashlib.sha1(bytes(folder)).hexdigest()
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in names]}
+            return self._answer(200, {}, json.dumps(info).encode())
+        if repo in hub.gated:
+            return self._answer(401, {"X-Error-Code": "GatedRepo"})
+        if not route:  # As the real one sends clients on to its CDN.
+            return self._answer(302, {"Location": f"/blobs{path}"})
+        return self._file(repo, folder / name)
+
+    def _file(self, repo, path):
+        size = path.stat().st_size
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        start, stop = (int(span[1]), min(int(span[2]) + 1, size)) if span else (0, size)
+        mishap = self.server.mishap(repo, path.name, start)
+        if isinstance(mishap, int):
+            return self._answer(mishap, {"Retry-After": 0})
+        with path.open("rb") as file:
+            file.seek(start)
+            data = file.read(stop - start)
+        self.server.sent.append((repo, path.name, len(data)))
+        headers = {"Content-Range": f"bytes {start}-{stop - 1}/{size}"} if span else {}
+        headers["Content-Length"] = len(data)
+        return self._answer(206 if span else 200, headers, data[:-1] if mishap else data)
+
+    def _answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
