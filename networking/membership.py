@@ -56,16 +56,22 @@ class Membership:
                 self._new_leads.clear()
                 for address in self._leads.due({self.own.id, *self.members}, time.monotonic()):
                     if address not in self._in_use and len(self._in_use) < MAX_LEADS:
-                        self._in_use[address] = Client(address, self._credentials)
+                        self._in_use[address] = self.connect(address)
                         followers.create_task(self._follow(self._in_use[address]))
                 await _wait(self._new_leads, FIRST_RETRY)
+
+    def connect(self, address: str) -> Client:
+        return Client(address, self._credentials)
 
     async def rekey(self, identity: Identity) -> None:
         """Part from every member. Those that have the new key too are soon back."""
         self.own = replace(self.own, fingerprint=identity.fingerprint)
         self._credentials = identity.credentials()
         self._warned.clear()
-        for client in list(self._in_use.values()):
+        for client in {
+            *self._in_use.values(),
+            *(member.client for member in self.members.values()),
+        }:
             await client.close()
         for member in self.members.values():
             member.nudge.set()

@@ -22,7 +22,7 @@ from networking.server import Server
 from node.api.access import Access
 from node.api.observe import METERS
 from node.api.routes.operations import KEYS, STOP
-from node.api.server import MAX_CONNECTIONS, HttpServer, bind, make_app
+from node.api.server import MAX_CONNECTIONS, HttpServer, make_app
 from node.awake import is_working, stay_awake
 from node.banner import banner
 from node.cluster.keys import Keyring, Keys
@@ -32,6 +32,7 @@ from node.cluster.view import ClusterView
 from node.config import Config, UsageError, usable_addresses
 from node.macos import this_mac
 from node.running import Running, noted
+from node.sockets import bind
 from node.surroundings import Surroundings, follow
 
 log = logging.getLogger(__name__)

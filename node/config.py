@@ -1,5 +1,6 @@
 """A node's options."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,10 @@ class Config:
     ttl: float | None = None  # Seconds after which an idle model is unloaded.
     download: bool = True  # Whether a client's request may download a model.
     allow_image_urls: bool = False
+
+
+def machine_name() -> str:
+    return os.uname().nodename.removesuffix(".local")
 
 
 def parse_size(text: str) -> int:

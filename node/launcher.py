@@ -6,7 +6,8 @@ import sys
 OURS = frozenset(
     {
         *("start", "demo", "key", "status", "chat", "models", "pull", "rm", "load", "unload"),
-        *("invite", "join", "doctor", "bench", "service", "--help"),
+        *("invite", "join", "doctor", "bench", "service"),
+        *("--help", "--install-completion", "--show-completion"),
     }
 )
 _TRIED = "_RINGLET_HANDED_TO"
@@ -19,7 +20,8 @@ def ringlet() -> None:
 
 
 def node() -> None:
-    if not OURS.intersection(sys.argv[1:2]):
+    # A shell asks for completions through that variable, with no arguments.
+    if not OURS.intersection(sys.argv[1:2]) and "_NODE_COMPLETE" not in os.environ:
         _hand_over()
     ringlet()
 

@@ -1,11 +1,9 @@
 """The HTTP server."""
 
 import asyncio
-import errno
 import json
 import socket
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import cast
 
@@ -16,9 +14,8 @@ from node.api.http import MAX_BODY_BYTES, SERVICES, errors_as_json
 from node.api.observe import METERS, Meters, observe
 from node.api.routes import all_routes
 from node.cluster.services import Services
-from node.config import DEFAULT_PORT, UsageError
+from node.sockets import bind_all
 
-PORTS_TRIED = 100
 MAX_CONNECTIONS = 1024
 IDLE_SECONDS = 120.0  # For a connection with no request under way.
 
@@ -30,29 +27,6 @@ def make_app(services: Services, access: Access) -> web.Application:
     app.on_response_prepare.append(add_cors_headers)
     app.add_routes(all_routes())
     return app
-
-
-def bind(hosts: Sequence[str], port: int | None) -> list[socket.socket]:
-    """One port on all of `hosts`: the one given, or else the first free from the default on."""
-    for candidate in range(DEFAULT_PORT, DEFAULT_PORT + PORTS_TRIED) if port is None else [port]:
-        try:
-            return _bind_all(hosts, candidate)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                message = f"Cannot listen on {', '.join(hosts)}, port {candidate}: {error}."
-                raise UsageError(message) from error
-    raise UsageError(f"Port {port or DEFAULT_PORT} is taken. Choose another with --port.")
-
-
-def _bind_all(hosts: Sequence[str], port: int) -> list[socket.socket]:
-    with ExitStack() as opened:
-        sockets = []
-        for host in hosts:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            sockets.append(opened.enter_context(socket.create_server((host, port), family=family)))
-            port = sockets[0].getsockname()[1]
-        opened.pop_all()
-        return sockets
 
 
 class HttpServer:
@@ -75,7 +49,7 @@ class HttpServer:
     async def move_to(self, hosts: Sequence[str]) -> None:
         for host in self._listeners.keys() - set(hosts):
             self._listeners.pop(host).close()
-        await self._listen(_bind_all([h for h in hosts if h not in self._listeners], self._port))
+        await self._listen(bind_all([h for h in hosts if h not in self._listeners], self._port))
 
     async def stop(self) -> None:
         await self.move_to([])

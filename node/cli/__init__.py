@@ -2,16 +2,24 @@
 
 import typer
 
+from node.cli.bench import bench
+from node.cli.chat import chat
 from node.cli.demo import demo
+from node.cli.doctor import doctor
 from node.cli.key import key
+from node.cli.models import load, models, pull, rm, unload
+from node.cli.pairing import invite, join
+from node.cli.service import service
 from node.cli.start import start
+from node.cli.status import status
 
 app = typer.Typer(
     help="ringlet turns several Macs into one inference server.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (start, demo, key):
+_RUNNING = (start, demo, status, chat, bench, doctor)
+for command in (*_RUNNING, models, load, unload, pull, rm, invite, join, key):
     app.command()(command)
+app.add_typer(service, name="service")

@@ -13,7 +13,7 @@ def demo(
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "Why is the sky blue?",
     max_tokens: Annotated[int, typer.Option(min=1)] = 60,
 ) -> None:
-    """Split a small model over two nodes on this machine, and ask it a question."""
+    """Split a small model over two local nodes, and ask it something."""
     from node.demo import run_demo
 
     with plain_errors():

@@ -1,23 +1,48 @@
 """node key"""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from node.cli.common import Home, plain_errors
+from node.cli.common import ApiKey, Home, Interface, connect, plain_errors, say
 from node.config import DEFAULT_HOME
-from node.home import cluster_key
 
 
 def key(
     home: Home = DEFAULT_HOME,
     api: Annotated[bool, typer.Option("--api", help="Print the key for HTTP clients.")] = False,
+    rotate: Annotated[
+        bool, typer.Option("--rotate", help="First move the connected nodes to a new key.")
+    ] = False,
+    interface: Interface = None,
+    api_key: ApiKey = None,
 ) -> None:
     """Print the cluster key, making it if needed."""
+    from node.home import cluster_key
+
     with plain_errors():
+        if rotate:
+            _rotate(home.expanduser(), interface, api_key)
         secret = cluster_key(home.expanduser())
     if api:
         from networking.identity import Identity
 
         secret = Identity(secret).api_key
     typer.echo(secret)
+
+
+def _rotate(home: Path, interface: str | None, api_key: str | None) -> None:
+    from node.home import cluster_key, new_key, set_cluster_key
+    from node.running import running_nodes
+
+    if running_nodes(home):
+        node = connect(home, interface=interface, api_key=api_key)
+        done = node.ask("/v1/cluster/rotate-key", {"key": cluster_key(home)})
+        say(f"Moved to the new key: {', '.join(done['moved'])}.", aside=True)
+        if done["missed"]:
+            say(f"Did not answer: {', '.join(done['missed'])}.", aside=True)
+    else:
+        set_cluster_key(home, new_key())
+        say("No node is running here, so only this home has the new key.", aside=True)
+    say("Any other needs `node invite`. The key for HTTP clients has changed too.", aside=True)

@@ -1,27 +1,34 @@
 """node start"""
 
-import logging
 import os
-import socket
 import sys
 from pathlib import Path
 from typing import Annotated
 
-from inference.spec import Dtype
-from node.cli.common import Home, checked_ttl, option, plain_errors
-from node.config import DEFAULT_HOME, Config, UsageError, parse_peer, parse_size
+import typer
 
-_PORT = {"min": 0, "max": 65535, "metavar": "PORT"}
+from inference.spec import Dtype
+from node.cli.common import PORT, Home, checked_ttl, option, plain_errors
+from node.config import (
+    DEFAULT_HOME,
+    Config,
+    UsageError,
+    machine_name,
+    parse_peer,
+    parse_size,
+    usable_addresses,
+)
 
 
 def start(
+    context: typer.Context,
     name: Annotated[str | None, option("--name", "Shown to people. Default: the host's.")] = None,
     home: Home = DEFAULT_HOME,
     host: Annotated[str | None, option("--host", "The HTTP API's address.")] = None,
     port: Annotated[
-        int | None, option("--port", "The HTTP API's. Default: 5280, or the next free.", **_PORT)
+        int | None, option("--port", "The HTTP API's. Default: 5280, or the next free.", **PORT)
     ] = None,
-    peer_port: Annotated[int, option("--peer-port", "For peers. 0 is any free.", **_PORT)] = 0,
+    peer_port: Annotated[int, option("--peer-port", "For peers. 0 is any free.", **PORT)] = 0,
     interface: Annotated[
         str | None, option("--interface", "Listen and announce only there.", metavar="NAME")
     ] = None,
@@ -78,7 +85,7 @@ def start(
         if api_key is not None and not api_key.strip():
             raise UsageError("--api-key is empty.")
         config = Config(
-            name=name or socket.gethostname().removesuffix(".local"),
+            name=name or machine_name(),
             home=home.expanduser(),
             host=host,
             port=port,
@@ -102,7 +109,20 @@ def start(
             download=not no_download,
             allow_image_urls=allow_image_urls,
         )
-        _run(config)
+        (context.obj or _run)(config)
+
+
+def check_options(arguments: list[str]) -> None:
+    """Refuse what `node start` would refuse, but run nothing."""
+    alone = typer.Typer(add_completion=False)
+    alone.command()(start)
+    command = typer.main.get_command(alone)
+    with command.make_context("node start", arguments, obj=_check_interface) as context:
+        command.invoke(context)
+
+
+def _check_interface(config: Config) -> None:
+    usable_addresses(config.interface)
 
 
 def _folder(path: Path) -> Path:
@@ -113,6 +133,7 @@ def _folder(path: Path) -> Path:
 
 def _run(config: Config) -> None:
     import asyncio
+    import logging
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from node.app import run_node

@@ -1,0 +1,98 @@
+"""Tables and progress bars. Slow to import."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from node.cli.common import printable
+from node.client import Client
+from node.config import UsageError, format_size
+
+LOOK_SECONDS = 1.0
+_UNWRAPPED = 1000  # Columns, so that a pipe gets one line a row.
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    shown = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        shown.add_column(heading, overflow="fold")
+    for row in rows:
+        shown.add_row(*(Text(printable("-" if cell in (None, "") else cell)) for cell in row))
+    (Console() if Console().is_terminal else Console(width=_UNWRAPPED)).print(shown)
+
+
+def time_left(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds:.0f} s left" if seconds < 100 else f"{seconds / 60:.0f} min left"
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    fraction: float | None = None
+    detail: str = ""
+
+
+def bars(cluster: dict[str, Any]) -> list[Bar]:
+    """One for each download and each load under way."""
+    found = []
+    for node in cluster["nodes"]:
+        for transfer in node.get("transfers", ()):
+            done, total = transfer["done"], transfer["total"]
+            detail = f"{format_size(done)} of {format_size(total)}"
+            detail += f"  {time_left(transfer['seconds_left'])}"
+            label = f"Fetching {transfer['model']} on {node['name']}"
+            found.append(Bar(label, done / total if total else None, detail.strip()))
+    for placement in cluster["placements"]:
+        if placement["state"] == "loading":
+            known = placement.get("progress") or {}
+            left = time_left(known.get("seconds_left"))
+            found.append(Bar(f"Loading {placement['model']}", known.get("fraction"), left))
+    return found
+
+
+@contextmanager
+def progress(node: Client, waiting_for: str) -> Iterator[None]:
+    """On a terminal, shows what the cluster is fetching and loading until the block ends."""
+    console, ended = Console(stderr=True), threading.Event()
+    if not console.is_terminal:
+        yield
+        return
+    shown = Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+    )
+
+    def draw(current: list[Bar]) -> None:
+        for task in shown.task_ids:
+            shown.remove_task(task)
+        for bar in current or [Bar(waiting_for)]:
+            total, done = (None, 0) if bar.fraction is None else (100, int(100 * bar.fraction))
+            shown.add_task(printable(bar.label), total=total, completed=done, detail=bar.detail)
+
+    def watch() -> None:
+        while not ended.wait(LOOK_SECONDS):
+            with suppress(UsageError):  # The command's own request will say what is wrong.
+                draw(bars(node.ask("/v1/cluster")))
+
+    with shown:
+        draw([])
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()

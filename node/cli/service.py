@@ -1,0 +1,85 @@
+"""node service"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from node.cli.common import ApiKey, AsJson, Home, option, plain_errors, say, say_json
+from node.config import DEFAULT_HOME
+
+# A service gets none of the shell's variables but these. --key is kept in the home instead,
+# or every restart would undo a rotation.
+_CARRIED = ("RINGLET_", "HF_")
+_NOT_CARRIED = ("RINGLET_KEY", "RINGLET_HOME")
+
+service = typer.Typer(help="Run a node at login, under launchd or systemd.", no_args_is_help=True)
+
+
+@service.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def install(
+    context: typer.Context,
+    home: Home = DEFAULT_HOME,
+    key: Annotated[str | None, option("--key", "Join this key's cluster.")] = None,
+    api_key: ApiKey = None,
+    daemon: Annotated[
+        bool, typer.Option("--daemon", help="On macOS: start at boot. Uses sudo.")
+    ] = False,
+) -> None:
+    """Install and start the service. Takes every option of `node start`."""
+    from node.cli.start import check_options
+    from node.home import cluster_key, set_cluster_key
+    from node.service import Program, installed, manager
+
+    home = home.expanduser().resolve()
+    arguments = ["--home", str(home), *context.args]
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name == "PATH" or (name.startswith(_CARRIED) and name not in _NOT_CARRIED)
+    }
+    secrets = {"--key": key, "--api-key": api_key}
+    with plain_errors():
+        # A mistake should show now, and not in the log of a service that keeps restarting.
+        check_options([*arguments, *(f"{k}={v}" for k, v in secrets.items() if v is not None)])
+        chosen, earlier = manager(daemon=daemon), installed()
+        if key is not None:
+            set_cluster_key(home, key)
+        cluster_key(home)
+        if api_key:
+            variables["RINGLET_API_KEY"] = api_key  # Arguments are visible to every user.
+        if earlier and earlier.path != chosen.path:
+            earlier.uninstall()
+        # -P: a folder named `node` in the working directory must not be run in our place.
+        command = [sys.executable, "-P", "-m", "node", "start", *arguments]
+        advice = chosen.install(Program(command, variables, Path.cwd(), home / "service.log"))
+        say(f"Installed {chosen.path}, and started it.\n{advice}")
+
+
+@service.command()
+def uninstall() -> None:
+    """Stop and remove the service. Keys and models stay."""
+    from node.service import installed
+
+    with plain_errors():
+        if found := installed():
+            found.uninstall()
+        say(f"Stopped the service, and removed {found.path}." if found else "None is installed.")
+
+
+@service.command()
+def status(as_json: AsJson = False) -> None:
+    """Say whether the service is installed and running."""
+    from node.service import installed
+
+    with plain_errors():
+        found = installed()
+        running = bool(found and found.is_running())
+    if as_json:
+        say_json({"installed": bool(found), "running": running, "path": found and str(found.path)})
+    elif found:
+        say(f"Installed as {found.path}, and {'running' if running else 'not running'}.")
+    else:
+        say("Not installed. `node service install` takes the options of `node start`.")

@@ -1,0 +1,114 @@
+"""A node's HTTP API, as commands use it."""
+
+import json
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError, URLError
+
+from node.config import UsageError, usable_addresses
+from node.home import stored_key
+from node.process import DIRECT
+from node.running import local_url, running_nodes
+
+GET_SECONDS = 30  # A POST has no limit: it may be waiting for a download.
+
+
+class NoNode(UsageError):
+    pass
+
+
+@dataclass
+class Client:
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+    home: Path | None = None  # Whose API key to try, if the node asks for one.
+
+    def ask(self, path: str, body: object = None) -> Any:
+        with self._open(path, body) as response:
+            return json.load(response)
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The chunks of an OpenAI stream. The last has `usage` and `timings`."""
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        with self._open(path, body | options) as response:
+            for line in response:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: "):
+                    chunk = json.loads(line.removeprefix(b"data: "))
+                    if "error" in chunk:
+                        raise UsageError(chunk["error"]["message"])
+                    yield chunk
+        raise UsageError(f"The node at {self.url} stopped in the middle of its reply.")
+
+    @contextmanager
+    def _open(self, path: str, body: object) -> Iterator[Any]:
+        try:
+            with self._send(path, body) as response:
+                yield response
+        except HTTPError as error:
+            raise UsageError(self._explain(error)) from error
+        except (URLError, TimeoutError, ConnectionResetError) as error:
+            reason = error.reason if isinstance(error, URLError) else error
+            raise NoNode(f"No node answers at {self.url}: {reason}.") from error
+        except (HTTPException, ValueError) as error:
+            raise UsageError(f"{self.url} did not answer as a ringlet node does.") from error
+
+    def _send(self, path: str, body: object) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data)
+        if self.api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
+        try:
+            return DIRECT.open(request, timeout=None if data else GET_SECONDS)
+        except HTTPError as error:
+            key = self.home and not self.api_key and stored_key(self.home)
+            if error.status != 401 or not key:
+                raise
+            error.close()
+        from networking.identity import Identity  # Slow to import, and loopback needs no key.
+
+        self.api_key = Identity(key).api_key
+        return self._send(path, body)
+
+    def _explain(self, error: HTTPError) -> str:
+        if error.status == 401:
+            return "This node wants its API key. Give it with --api-key or RINGLET_API_KEY."
+        with error:
+            try:
+                return str(json.load(error)["error"]["message"])
+            except (ValueError, KeyError, TypeError):
+                return f"{self.url} answered {error.status}, and not as a ringlet node does."
+
+
+def find_node(
+    home: Path,
+    url: str | None = None,
+    port: int | None = None,
+    interface: str | None = None,
+    api_key: str | None = None,
+) -> Client:
+    """The node at `url`, or on this machine's `port`, or else one that runs in `home`."""
+    api_key = api_key and api_key.strip()
+    if url:
+        url = url.strip().rstrip("/").removesuffix("/v1")
+        url = url if "://" in url else f"http://{url}"
+        if not url.lower().startswith(("http://", "https://")):
+            raise UsageError(f"--url takes an address like http://studio.local:5280, not {url!r}.")
+        return Client(url, api_key)  # The home's key goes to this machine only.
+    if interface:
+        usable_addresses(interface)
+    for node in running_nodes(home):
+        if port in (None, 0, node.port) and (not interface or node.interface in (None, interface)):
+            return Client(node.url, api_key, home)
+    if port:
+        return Client(local_url(None, interface, port), api_key, home)
+    raise NoNode(
+        f"No node is running in {home}. Start one with `node start`, "
+        "or say where one is with --home or --url."
+    )

@@ -1,0 +1,1 @@
+"""Why a node does not show up, or is slow."""

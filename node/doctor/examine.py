@@ -1,0 +1,49 @@
+"""Runs every check that applies to this machine."""
+
+import asyncio
+from collections.abc import Iterator
+from pathlib import Path
+
+from networking.identity import OPEN_KEY, Identity
+from networking.survey import survey
+from node.client import find_node
+from node.config import DEFAULT_PORT, UsageError, usable_addresses
+from node.doctor import machine, network
+from node.doctor.finding import Finding, ok, warning
+from node.home import stored_key
+from node.macos import Mac
+from node.running import running_nodes
+
+LISTEN_SECONDS = 3.0
+
+
+def examine(
+    home: Path, interface: str | None, port: int | None, api_key: str | None, mac: Mac | None
+) -> Iterator[Finding]:
+    addresses, running, cluster = usable_addresses(interface), running_nodes(home), None
+    key = OPEN_KEY if any(node.open for node in running) else stored_key(home)
+    if running:
+        try:
+            node = find_node(home, interface=interface, api_key=api_key)
+            cluster = node.ask("/v1/cluster")
+            yield ok("node", f"A node runs at {node.url}. Its cluster has {len(cluster['nodes'])}.")
+        except UsageError as error:
+            yield warning("node", str(error), "Its links can be checked only once it answers.")
+    else:
+        yield warning("node", f"No node is running in {home}.", "Run `node start`.")
+
+    seen = asyncio.run(survey(addresses, LISTEN_SECONDS))
+    if mac:
+        yield from network.local_network(seen)
+        yield from machine.firewall(mac)
+    yield from network.multicast(seen, cluster)
+    own = {cluster["self"]} if cluster else {node.id for node in running}
+    yield from network.peers(seen, key and Identity(key).fingerprint, own)
+    if cluster:
+        yield from network.links(cluster)
+    hosts = addresses if interface else ["0.0.0.0"]
+    yield from machine.port(hosts, port or DEFAULT_PORT, [node.port for node in running])
+    yield from machine.proxy()
+    yield from machine.disk(home)
+    yield from machine.memory()
+    yield from machine.gpu_memory(mac) if mac else machine.blas()

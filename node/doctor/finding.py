@@ -1,0 +1,30 @@
+"""What a check reports."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Level(StrEnum):
+    OK = "ok"
+    WARNING = "warning"  # It works, but could work better.
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Level
+    message: str
+    fix: str | None = None
+
+
+def ok(check: str, message: str) -> Finding:
+    return Finding(check, Level.OK, message)
+
+
+def warning(check: str, message: str, fix: str) -> Finding:
+    return Finding(check, Level.WARNING, message, fix)
+
+
+def problem(check: str, message: str, fix: str) -> Finding:
+    return Finding(check, Level.PROBLEM, message, fix)

@@ -1,0 +1,114 @@
+"""Checks of this machine."""
+
+import ctypes
+import shutil
+import sys
+import urllib.request
+from collections.abc import Collection, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from node.config import UsageError, format_size
+from node.doctor.finding import Finding, ok, problem, warning
+from node.macos import Mac
+from node.sockets import bind
+
+LITTLE_DISK = 10 * 10**9
+LITTLE_MEMORY = 2 * 10**9
+FOR_MACOS_MIB = 8 * 1024  # What to leave to macOS itself, or an eighth of memory if that is more.
+
+
+def port(hosts: Sequence[str], number: int, ours: Collection[int]) -> Iterator[Finding]:
+    if number in ours:
+        yield ok("port", f"Port {number} is this home's node.")
+        return
+    try:
+        for listener in bind(hosts, number):
+            listener.close()
+    except UsageError:
+        yield warning(
+            "port",
+            f"Port {number} is taken or not allowed, so clients that expect a node there miss it.",
+            f"Stop what `lsof -i :{number}` names, or start with another --port.",
+        )
+    else:
+        yield ok("port", f"Port {number} is free.")
+
+
+def proxy() -> Iterator[Finding]:
+    proxies = urllib.request.getproxies_environment()
+    names = " and ".join(f"{kind}_proxy" for kind in ("http", "all") if kind in proxies)
+    exempt = {name.strip() for name in proxies.get("no", "").split(",")}
+    if names and "*" not in exempt and not exempt >= {"localhost", "127.0.0.1"}:
+        # Not its value, which may hold a password.
+        yield warning(
+            "proxy",
+            f"With {names} set, curl and SDKs send this node's requests to a proxy.",
+            'export no_proxy="localhost,127.0.0.1,.local,$no_proxy"',
+        )
+    else:
+        yield ok("proxy", "No proxy variable stands between clients and this node.")
+
+
+def disk(home: Path) -> Iterator[Finding]:
+    free = shutil.disk_usage(next(p for p in (home, *home.parents) if p.exists())).free
+    message = f"{format_size(free)} of disk is free for models in {home}."
+    if free < LITTLE_DISK:
+        fix = "Remove models with `node rm`, or give --home a folder on a larger disk."
+        yield warning("disk", f"Only {message}", fix)
+    else:
+        yield ok("disk", message)
+
+
+def memory() -> Iterator[Finding]:
+    now = psutil.virtual_memory()
+    message = f"{format_size(now.available)} of {format_size(now.total)} of memory is available."
+    if now.available < LITTLE_MEMORY:
+        yield warning("memory", f"Only {message}", "Quit other programs, or `node unload` a model.")
+    else:
+        yield ok("memory", message)
+
+
+def blas() -> Iterator[Finding]:
+    if sys.platform != "linux" or any(metadata.distributions(name="mlx-cuda-13")):
+        return
+    try:
+        ctypes.CDLL("libopenblas.so.0")
+    except OSError:
+        message = "OpenBLAS does not load, so MLX uses its own BLAS, about twenty times slower."
+        yield warning("blas", message, "sudo apt install libopenblas0")
+    else:
+        yield ok("blas", "MLX will use OpenBLAS.")
+
+
+def gpu_memory(mac: Mac) -> Iterator[Finding]:
+    limit, size = mac.sysctl("iogpu.wired_limit_mb"), mac.sysctl("hw.memsize")
+    if limit is None or size is None:
+        return
+    total = size // 2**20
+    current = limit or total * 3 // 4  # 0 is the default, at most about three quarters.
+    possible = total - max(FOR_MACOS_MIB, total // 8)
+    message = f"The GPU may use about {current // 1024} of this Mac's {total // 1024} GiB."
+    if possible - current >= 2048:
+        fix = (
+            f"For {possible // 1024} GiB until the next boot, run "
+            f"`sudo sysctl iogpu.wired_limit_mb={possible}`, and restart the node."
+        )
+        yield warning("gpu_memory", message, fix)
+    else:
+        yield ok("gpu_memory", message)
+
+
+def firewall(mac: Mac) -> Iterator[Finding]:
+    where = "In System Settings > Network > Firewall > Options,"
+    match mac.firewall():
+        case 0:
+            yield ok("firewall", "The firewall is off.")
+        case 1:
+            fix = f"{where} allow {Path(sys.executable).resolve()}."
+            yield warning("firewall", "The firewall is on, and may keep peers out.", fix)
+        case _:
+            fix = f"{where} turn off Block all incoming connections."
+            yield problem("firewall", "The firewall blocks every peer.", fix)
