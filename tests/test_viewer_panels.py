@@ -75,9 +75,10 @@ def test_the_keyboard_reaches_nodes_and_keeps_its_place(tab, pair):
     expect(page.locator("#caption")).to_contain_text("24 GB weights, 6 GB caches and 18 GB free")
     expect(page.locator(".distance")).to_have_text(["2.0 ms away", "3.0 ms away"])
 
-    tab.push(cluster_of(4, ring("m", [2, 3, 1, 0])))
+    tab.push(cluster_of(4, ring("m", [2, 3, 1, 0]), condition="stuck"))
     expect(page.locator(".node .name")).to_have_text(["mac-2", "mac-3", "mac-1", "mac-0"])
     expect(page.locator(".node").first).to_be_focused()
+    expect(page.locator(".node").first).to_contain_text("stuck")
 
 
 def test_the_slow_machine_or_link_is_named(tab, pair):
@@ -99,6 +100,8 @@ def test_models_show_their_fit_and_progress(tab, pair):
     models = [
         {"id": "a", "kind": "text", "size": 4 * GB, "context": 8192, "nodes": ["x", "y"]},
         {"id": "b", "fits": False},
+        {"id": "cut", "fits": False, "error": "It is truncated."},
+        {"id": "a:terse", "alias_of": "a"},
     ]
     tab.open_scripted(
         pair[0], cluster_of(1, ring("c", [0], **loading), transfers=[transfer]), models
@@ -107,11 +110,14 @@ def test_models_show_their_fit_and_progress(tab, pair):
         [
             "text · 4 GB · 8,192 tokens · would fit on x + y",
             "does not fit",
+            "It is truncated.",
             "Loading · 40% · 10 min left",
             "To mac-0: 1 GB of 4 GB · 25% · 30 s left",
         ]
     )
     expect(tab.page.locator(".why")).to_have_text("So.")
+    expect(tab.page.locator(".model", has_text="a:terse")).to_contain_text("Also called")
+    expect(tab.page.locator("option")).to_have_text(["a", "b", "a:terse", "c"])
 
 
 def test_a_suggestion_downloads_and_removal_asks_first(tab, pair):
@@ -136,6 +142,7 @@ MARKDOWN = {
     "|a|\n|-|\n|b|": "<table><thead><tr><th>a</th></tr></thead>"
     "<tbody><tr><td>b</td></tr></tbody></table>",
     "<script>alert(1)</script>": '<p class="verbatim">&lt;script&gt;alert(1)&lt;/script&gt;</p>',
+    "1. " * 5000: f'<p class="verbatim">{"1. " * 5000}</p>',
     "[a](javascript:alert(1))": "<p>[a](javascript:alert(1))</p>",
     "![a](http://localhost/b)": '<p><a href="http://localhost/b" title="http://localhost/b" '
     'target="_blank" rel="noopener noreferrer">a</a></p>',

@@ -56,7 +56,7 @@ async function connect() {
     for await (const cluster of events("v1/cluster/events", undefined, signal)) {
       reconnectIn(SILENCE_MS);
       enter("live");
-      show(cluster);
+      requestAnimationFrame(() => show(cluster));
     }
   } catch (error) {
     if (error instanceof Refusal) refusal = error;

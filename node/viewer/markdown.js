@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { Lexer } from "./vendor/marked.esm.js";
 
 const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
+const DEEPEST = 50;
 const ENTITY = /&#?\w+;/g;
 
 // The one use of the HTML parser, which sees a single entity at a time.
@@ -52,4 +53,15 @@ function views(tokens) {
   return tokens.map((token) => (token.type in VIEWS ? VIEWS[token.type](token) : token.raw));
 }
 
-export const markdown = (text) => views(Lexer.lex(text, { gfm: true, breaks: true }));
+const depth = (tokens) => tokens.reduce((most, token) => Math.max(most, 1 + depth(token.items ?? token.tokens ?? [])), 0);
+
+/** A model stuck on a marker nests without end. That reply is shown as it is. */
+export function markdown(text) {
+  try {
+    const tokens = Lexer.lex(text, { gfm: true, breaks: true });
+    if (depth(tokens) <= DEEPEST) return views(tokens);
+  } catch {
+    // The tokenizer's stack overflowed.
+  }
+  return h("p.verbatim", {}, text);
+}

@@ -68,11 +68,13 @@ function allModels() {
   const transfers = cluster.nodes.flatMap((node) => (node.transfers ?? []).map((transfer) => ({ ...transfer, node })));
   const listed = new Map(listing.data.map((entry) => [entry.id, entry]));
   const arriving = [...cluster.placements, ...transfers].map(({ model }) => model);
+  const servingFirst = cluster.placements.toSorted((a, b) => (a.state === "draining") - (b.state === "draining"));
   return [...new Set([...listed.keys(), ...arriving, ...pending.keys()])].map((id) => ({
     id,
     ...listed.get(id),
     listed: listed.has(id),
-    placement: cluster.placements.find((placement) => placement.model === id),
+    placement: servingFirst.find((placement) => placement.model === (listed.get(id)?.alias_of ?? id)),
+    aliases: listing.data.filter((entry) => entry.alias_of === id).map((entry) => entry.id),
     transfers: transfers.filter((transfer) => transfer.model === id),
   }));
 }
@@ -82,8 +84,9 @@ function draw() {
   const models = allModels();
   const empty = h("li.muted", {}, h("p", {}, "No models yet. Enter a Hugging Face id above, or start a node with ",
     h("code", {}, "--model-dir"), "."));
-  render($("model-list"), models.length ? models.map(row) : [empty, listing.suggestions?.map(suggestion)]);
-  listener(models.filter((model) => model.listed || model.placement));
+  const rows = models.filter((model) => !model.alias_of).map(row);
+  render($("model-list"), rows.length ? rows : [empty, listing.suggestions?.map(suggestion)]);
+  listener(models.filter((model) => model.placement || (model.listed && !model.error)));
 }
 
 function actionsFor({ placement, listed }) {
@@ -106,21 +109,23 @@ function buttons(names, model) {
   }));
 }
 
-function whereabouts({ placement, fits, nodes }) {
+function whereabouts({ placement, fits, nodes, error }) {
   if (placement) return `on ${placement.stages.map((stage) => nameOf(cluster, stage.node)).join(" → ")}`;
+  if (error) return error;
   if (fits === false) return "does not fit: add a node, or raise --memory";
   return nodes?.length && `would fit on ${nodes.join(" + ")}`;
 }
 
 function row(model) {
-  const { id, kind, size, context, placement, transfers } = model;
-  const state = placement?.state ?? pending.get(id)?.doing;
+  const { id, kind, size, context, placement, transfers, aliases, error } = model;
+  const state = placement?.state ?? pending.get(id)?.doing ?? (error && "broken");
   const why = placement?.why || placement?.why_whole;
   return h("li.model", { key: id, style: placement && colour(cluster, placement) },
     h("div.about", {},
       h("p.dot", {}, h("strong", {}, id), state && h("span.tag", { class: state }, state),
         placement?.pinned && h("span.tag", {}, "pinned")),
       h("p.muted", {}, dotted(kind, size && bytes(size), context && `${context.toLocaleString("en")} tokens`, whereabouts(model))),
+      aliases.length > 0 && h("p.muted", {}, `Also called ${aliases.join(", ")}`),
       why && h("p.muted.why", {}, why),
     ),
     buttons(actionsFor(model), id),

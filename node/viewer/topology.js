@@ -7,6 +7,7 @@ import { roundTrip, wires } from "./wires.js";
 
 const SEAT_WIDTH = 200;
 const MOST_ROOMY = 4; // With more nodes, cards are smaller.
+const TROUBLES = { short_of_memory: "short of memory", stuck: "stuck", leaving: "leaving" };
 const ARROWS = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 };
 
 let cluster, chosenId;
@@ -56,6 +57,7 @@ function card(node, { row, column }, chosen) {
   };
   return h("button.node", attributes,
     h("span.heading", {}, h("strong.name", {}, node.name), node.id === cluster.self && h("span.tag", {}, "this")),
+    node.condition in TROUBLES && h("span.tag.trouble", { key: "trouble" }, TROUBLES[node.condition]),
     rtt == null ? h("span.muted", {}, node.device.name) : h("span.distance", {}, `${milliseconds(rtt)} away`),
     h("span.bar", {}, h("i.weights", { style: width(weights, budget) }), h("i.caches", { style: width(caches, budget) })),
     h("span.muted", {}, `${bytes(free)} free`, h("span.budget", {}, ` of ${bytes(budget)}`)),
