@@ -1,11 +1,15 @@
-from itertools import pairwise
+import math
+import random
+from dataclasses import replace
+from itertools import pairwise, permutations
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inference.spec import LayerSize, ModelProfile, SharedWeight
-from node.policy.placement import Candidate, place, placer_of, stage_bytes
+from node.policy.placement import Candidate, Link, place, placer_of, plan, stage_bytes
+from scripts.simulated_clusters import GB, brute_force, cluster, model
 
 MODEL = ModelProfile((LayerSize(10),) * 6, head_weights=20, cuts=(1, 2, 3, 4, 5))
 FEW_CUTS = ModelProfile((LayerSize(10),) * 6, head_weights=20, cuts=(4,))
@@ -60,6 +64,76 @@ def test_a_placement_covers_every_layer_within_each_room(rooms, min_nodes):
 
 
 def test_a_departure_moves_only_the_departed_placers_models():
-    before = {model: placer_of(model, "abc") for model in map(str, range(50))}
+    before = {name: placer_of(name, "abc") for name in map(str, range(50))}
     assert set(before.values()) == set("abc")
-    assert all(placer_of(model, "ba") == node for model, node in before.items() if node != "c")
+    assert all(placer_of(name, "ba") == node for name, node in before.items() if node != "c")
+
+
+LARGE = ModelProfile((LayerSize(GB),) * 10, head_weights=0, cuts=tuple(range(1, 10)))
+
+
+def mac(name, gigabytes, speed=100, **more):
+    return Candidate(name, gigabytes * GB, True, speed * GB, **more)
+
+
+def layout(found):
+    return [(stage.node, stage.start, stage.stop) for stage in found.stages]
+
+
+def test_the_quickest_node_that_holds_a_model_gets_it_whole():
+    nodes = [mac("big", 99), mac("quick", 10, 200), mac("x", 5, 900), mac("y", 5, 900)]
+    found = plan(LARGE, nodes)
+    assert found.seconds == pytest.approx(0.05)
+    assert found.why == (
+        "Whole on quick, the quickest of 2 nodes with room for its 10 GB: about 50.0 ms a token."
+    )
+
+
+def test_the_quicker_node_is_filled_first():
+    assert layout(plan(LARGE, [mac("a", 9), mac("b", 8, 400)])) == [("a", 0, 2), ("b", 2, 10)]
+
+
+def test_cuts_leave_room_for_as_much_of_the_context_as_fits():
+    profile = replace(LARGE, layers=(LayerSize(GB, GB // 8192),) * 10)
+    nodes = [mac("a", 11), mac("b", 10, 400)]
+    assert [plan(profile, nodes, context=c).stages[0].stop for c in (0, 8192, 2**20)] == [2, 5, 5]
+
+
+def test_the_ring_follows_the_cables():
+    cables = {"ac", "cb", "bd", "da"}
+    links = {(a, b): Link(1e-4 if a + b in cables else 0.02) for a, b in permutations("abcde", 2)}
+    found = plan(LARGE, [mac(name, 3) for name in "abcde"], links=links)
+    assert "a → c → b → d" in found.why
+
+
+@pytest.mark.parametrize("others", [0, 20])
+def test_nodes_keep_the_layers_that_they_hold(others):
+    nodes = [mac("a", 4, held=range(7, 10)), mac("b", 4, held=range(3)), mac("new", 4, 110)]
+    nodes += [mac(f"other{index}", 4, 105) for index in range(others)]
+    assert layout(plan(LARGE, nodes)) == [("b", 0, 3), ("new", 3, 7), ("a", 7, 10)]
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 2**32), st.integers(2, 7), st.integers(1, 3))
+def test_a_plan_is_within_5_percent_of_brute_force(seed, count, fewest):
+    chance = random.Random(seed)
+    nodes, links = cluster(chance, count)
+    profile = model(chance, 6, sum(node.room for node in nodes) * chance.uniform(0.1, 0.7))
+    best, found = brute_force(profile, nodes, links, fewest), plan(profile, nodes, fewest, links)
+    if best < math.inf:
+        assert best * 0.999 <= found.seconds <= best * 1.05
+    else:
+        assert not found or len(found.stages) < fewest
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 2**32), st.integers(1, 30))
+def test_a_plan_for_64_nodes_is_sound(seed, min_nodes):
+    chance = random.Random(seed)
+    nodes, links = cluster(chance, 64)
+    profile = model(chance, 60, chance.uniform(5, 400) * GB)
+    profile = replace(profile, shared=(SharedWeight(GB, (0, 7, 31)),))
+    stages, rooms = plan(profile, nodes, min_nodes, links).stages, {n.id: n.room for n in nodes}
+    assert len(stages) >= min_nodes
+    assert [layer for s in stages for layer in range(s.start, s.stop)] == list(range(60))
+    assert all(stage_bytes(profile, s.start, s.stop) <= rooms.pop(s.node) for s in stages)

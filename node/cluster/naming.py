@@ -8,13 +8,11 @@ from node.cluster.library import Library
 from node.cluster.settings import Settings
 from node.cluster.view import ClusterView
 from node.policy.names import Named, Names, spelled
-from node.settings.schema import Defaults, ModelSettings
+from node.settings.schema import Defaults
 
 
 class Naming:
-    def __init__(
-        self, view: ClusterView, settings: Settings | None = None, library: Library | None = None
-    ) -> None:
+    def __init__(self, view: ClusterView, settings: Settings, library: Library) -> None:
         self._view, self._settings, self._library = view, settings, library
 
     def resolve(self, name: str | None) -> str:
@@ -39,7 +37,7 @@ class Naming:
 
     def _look_up(self, name: str | None) -> tuple[str, Defaults]:
         found = self._find(name)
-        settings = self._settings.of(found.model) if self._settings else ModelSettings()
+        settings = self._settings.of(found.model)
         if not found.profile:
             return found.model, settings
         if profile := spelled(found.profile, settings.profiles):
@@ -52,7 +50,7 @@ class Naming:
         raise Failure(Kind.NOT_FOUND, message, "model", "model_not_found")
 
     def _find(self, name: str | None) -> Named:
-        aliases = self._settings.all.aliases if self._settings else {}
+        aliases = self._settings.all.aliases
         loaded = sorted({placement.spec.model for placement in self._view.placements()})
         defaults = [
             aliases.get("default"),
@@ -63,5 +61,4 @@ class Naming:
         if not (name := (name or "").strip() or default):
             message = "model: name one (see /v1/models), or start the node with --model."
             raise Failure(Kind.INVALID, message, "model")
-        ids = self._library.ids() if self._library else []
-        return Names([*ids, *loaded], aliases, default).find(name)
+        return Names([*self._library.ids(), *loaded], aliases, default).find(name)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
 from typing import Any
 
 from inference.failure import Failure, Kind
@@ -12,7 +11,7 @@ from node.cluster.codec import Method
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.config import Config
-from node.policy.names import Names
+from node.settings.index import Index
 from node.settings.ledger import Ledger, edited, encoded, merged, settings_of, values_of
 from node.settings.schema import AllSettings, BadSetting, Key, ModelSettings, flattened
 from node.settings.store import SettingsStore
@@ -20,6 +19,7 @@ from node.settings.store import SettingsStore
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 1.0
+MOST_BYTES = 128 * 1024  # Set over HTTP, so that the file stays well within its limit.
 ANSWER_SECONDS = 10.0  # By then a silent node is no longer a member.
 EXCHANGE = Method[Ledger, Ledger]("exchange_settings", Ledger, Ledger)
 
@@ -28,10 +28,12 @@ class Settings:
     def __init__(self, config: Config, view: ClusterView, rpc: Rpc) -> None:
         self._view, self._rpc = view, rpc
         self._store = SettingsStore(config.home)
+        self.path = self._store.path
         self._ledger: Ledger = ()
         self._theirs: dict[str, Ledger] = {}
         self._syncing, self._changed = asyncio.Lock(), asyncio.Event()
         self.all = AllSettings()
+        self._indexed = Index(self.all, ())
         self._adopt(self._stored((), {}))  # Now, so that the very first request has them.
         rpc.serve(EXCHANGE, self._exchange)
 
@@ -47,47 +49,38 @@ class Settings:
         await self._changed.wait()
 
     def of(self, model: str) -> ModelSettings:
-        table = self._tables().get(model.casefold())
-        return self.all.models[table] if table else ModelSettings()
+        return self._index().of(model)
 
     def pinned(self) -> list[str]:
-        names = self._names()
-        tables = (table for table in self._tables().values() if self.all.models[table].pin)
-        return [names.find(table).model for table in tables]
+        return self._index().pinned()
 
     async def set(self, model: str, **fields: Any) -> None:
         """None deletes a setting. Returns once the live members have it."""
-        await self.patch({"models": {self._tables().get(model.casefold(), model): fields}})
+        *outranked, table = self._index().tables(model) or [model]
+        cleared = {other: dict.fromkeys(fields) for other in outranked}
+        await self.patch({"models": cleared | {table: fields}})
 
     async def patch(self, tables: dict[str, Any]) -> None:
         """Change the values that `tables` has. None deletes a value, or a whole table."""
         await self._sync((), {})
-        changes: dict[Key, Any] = {}
-        for key, value in flattened(tables).items():
-            below = [known for known in values_of(self._ledger) if known[: len(key)] == key]
-            changes |= dict.fromkeys(below) | ({} if value is None else {key: value})
+        named, known = flattened(tables), values_of(self._ledger)
+        replaced = (key for key in known if any(key[: n + 1] in named for n in range(len(key))))
+        changes = dict.fromkeys(replaced) | {k: v for k, v in named.items() if v is not None}
+        after = edited(self._ledger, encoded(changes), 0)
+        if len(repr(values_of(after))) > MOST_BYTES:
+            raise Failure(Kind.TOO_LARGE, f"Settings may be {MOST_BYTES // 1024} KiB in all.")
         try:
-            settings_of(edited((), encoded(changes), 0))
+            settings_of(after)
         except BadSetting as error:
             raise Failure(Kind.INVALID, f"{error}.", ".".join(error.key)[:200]) from error
         await self._sync((), changes)
         await self._spread()
 
-    def _names(self) -> Names:
+    def _index(self) -> Index:
         ids = {model for node in self._view.nodes.values() for model in node.inventory.models}
-        return Names(sorted(ids), self.all.aliases)
-
-    def _tables(self) -> dict[str, str]:
-        """What each model's table is called, which may be any name for the model."""
-        names, tables = self._names(), {}
-        for table in self.all.models:
-            with suppress(Failure):  # A circle of aliases, which requests for it are told of.
-                found = names.find(table)
-                if not found.profile and (
-                    table == found.model or found.model.casefold() not in tables
-                ):
-                    tables[found.model.casefold()] = table
-        return tables
+        if self._indexed.settings is not self.all or self._indexed.ids != ids:
+            self._indexed = Index(self.all, ids)
+        return self._indexed
 
     async def _watch_file(self) -> None:
         seen = None

@@ -35,6 +35,8 @@ class Names:
 
     def find(self, name: str, passed: tuple[str, ...] = ()) -> Named:
         """A name that stands for nothing here is taken for an id, which the Hub may know."""
+        if name in self.ids:
+            return Named(name)
         name = name.strip()
         if name in passed:
             circle = " -> ".join(repr(each) for each in (*passed, name))

@@ -3,6 +3,7 @@
 import json
 import secrets
 import tomllib
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +11,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from node.settings.ledger import DELETED, Values, difference, encoded
-from node.settings.schema import BadSetting, Key, checked, flattened
+from node.settings.schema import BadSetting, Key, checked, flattened, nested
 
 FORMAT = 1
 BLANK = f"""\
@@ -25,6 +26,7 @@ BLANK = f"""\
 
 version = {FORMAT}
 """
+_BALKS = (TOMLKitError, ValueError, KeyError, TypeError)  # tomlkit, at a layout that it lacks.
 
 
 class Broken(Exception):
@@ -35,40 +37,69 @@ def read(text: str) -> Values:
     try:
         tables = tomllib.loads(text)  # Unlike tomlkit, it gives the line of a repeated key.
         if tables.pop("version", FORMAT) != FORMAT:
-            raise BadSetting(("version",), f"this ringlet reads version {FORMAT}")
+            raise BadSetting(("version",), f"this ringlet reads only `version = {FORMAT}`")
         checked(tables)
     except tomllib.TOMLDecodeError as error:
         last = f"line {len(text.splitlines())}"
         raise Broken(str(error).replace("end of document", last)) from error
     except BadSetting as error:
-        raise Broken(f"{error} (at line {_line_of(text, error.key)})") from error
+        raise Broken(f"{error}{_place_of(text, error.key)}") from error
+    except (RecursionError, ValueError) as error:
+        raise Broken("a value in it is nested too deeply or is too long") from error
     return encoded(flattened(tables))
 
 
 def rewritten(text: str, values: Values) -> str:
     """`text`, changed as little as it takes to say `values`."""
-    with suppress(Broken, TOMLKitError, ValueError):
-        if read(new := _changed(text, difference(read(text), values))) == values:
-            return new
-    # tomlkit cannot add to every mix of dotted keys and inline tables. The user's words stay.
+    if (new := _changed(text, values)) is not None:
+        return new
+    # tomlkit cannot change every mix of dotted keys and inline tables. The user's words stay.
     earlier = "".join(f"# {line}\n" for line in text.split("\n"))
-    return f"{_changed(BLANK, values)}\n# This file was laid out anew. It read:\n{earlier}"
+    tables = tomlkit.dumps(nested({key: json.loads(value) for key, value in values.items()}))
+    return f"{BLANK}\n{tables}\n# This file was laid out anew. It read:\n{earlier}"
 
 
-def _changed(text: str, changes: Values) -> str:
+def _changed(text: str, values: Values) -> str | None:
+    so_far = dict(read(text))
+    changes = difference(so_far, values)
+    with suppress(Broken, *_BALKS):
+        if read(new := _in_place(text, changes)) == values:
+            return new
     for key, value in changes.items():
-        # Parsed anew each time: tomlkit loses track of a table that is spread over the file.
-        document = tomlkit.parse(text)
-        if value == DELETED:
-            del _table_of(document, key)[key[-1]]
+        so_far = {k: v for k, v in (so_far | {key: value}).items() if v != DELETED}
+        for new in _ways_to_change(text, key, value):
+            with suppress(Broken):
+                if read(new) == so_far:
+                    text = new
+                    break
         else:
-            _put(document, key, json.loads(value))
-        text = tomlkit.dumps(document)
+            return None
     return text
 
 
-def _table_of(table: Any, key: Key) -> Any:
-    for name in key[:-1]:
+def _ways_to_change(text: str, key: Key, value: str) -> Iterator[str]:
+    """In the value's own table; failing that, as a dotted key of one further out."""
+    with suppress(*_BALKS):
+        yield _in_place(text, {key: value})
+    for depth in range(len(key) - 2, 0, -1) if value != DELETED else ():
+        with suppress(*_BALKS):
+            document = tomlkit.parse(text)
+            _table_at(document, key[:depth])[tomlkit.key(key[depth:])] = json.loads(value)
+            yield tomlkit.dumps(document)
+
+
+def _in_place(text: str, changes: Values) -> str:
+    document = tomlkit.parse(text)
+    for key, value in changes.items():
+        if value == DELETED:
+            del _table_at(document, key[:-1])[key[-1]]
+        else:
+            _put(document, key, json.loads(value))
+    return tomlkit.dumps(document)
+
+
+def _table_at(table: Any, key: Key) -> Any:
+    for name in key:
         table = table[name]
     return table
 
@@ -81,10 +112,12 @@ def _put(table: Any, key: Key, value: object) -> None:
     table[key[0]] = value
 
 
-def _line_of(text: str, key: Key) -> int:
+def _place_of(text: str, key: Key) -> str:
     """Neither parser keeps positions, so the value is swapped for a mark that can be found."""
-    document, mark = tomlkit.parse(text), secrets.token_hex()
-    keys = flattened(document.unwrap())
-    found = next((each for each in keys if each[: len(key)] == key[: len(each)]), key)
-    _put(document, found, mark)
-    return tomlkit.dumps(document).partition(mark)[0].count("\n") + 1
+    with suppress(*_BALKS):
+        document, mark = tomlkit.parse(text), secrets.token_hex()
+        keys = flattened(document.unwrap())
+        _put(document, next((k for k in keys if k[: len(key)] == key[: len(k)]), key), mark)
+        line = tomlkit.dumps(document).partition(mark)[0].count("\n") + 1
+        return f" (at line {line})"
+    return ""

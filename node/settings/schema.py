@@ -4,7 +4,7 @@ import math
 import re
 from typing import Annotated, Any, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from inference.request import SamplingOptions
 
@@ -28,6 +28,16 @@ def _seconds(value: object) -> object:
     raise ValueError('write seconds, a time like "10m" or "2h", or "never"')
 
 
+def _storable(value: Any) -> Any:
+    """Whatever both TOML and JSON can hold."""
+    if isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            _storable(each)
+    elif not isinstance(value, str | int | float):
+        raise ValueError("write text, a number, true or false, or a list or table of those")
+    return value
+
+
 class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
@@ -45,7 +55,7 @@ class Defaults(_Table):
     max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
     context: int | None = Field(default=None, ge=1, lt=2**31)
     ttl: Annotated[float | None, BeforeValidator(_seconds)] = Field(default=None, ge=0)
-    template_arguments: dict[str, JsonValue] = {}
+    template_arguments: dict[str, Annotated[Any, BeforeValidator(_storable)]] = {}
 
     @property
     def sampling(self) -> SamplingOptions:
@@ -54,7 +64,8 @@ class Defaults(_Table):
 
     def under(self, other: "Defaults") -> "Defaults":
         arguments = {"template_arguments": self.template_arguments | other.template_arguments}
-        return self.model_copy(update=other.model_dump(exclude_none=True) | arguments)
+        given = other.model_dump(include=set(Defaults.model_fields), exclude_none=True)
+        return self.model_copy(update=given | arguments)
 
 
 class ModelSettings(Defaults):
@@ -75,6 +86,8 @@ def checked(tables: dict[str, Any]) -> AllSettings:
         problem = first["msg"].removeprefix("Value error, ")
         if first["type"] == "extra_forbidden":
             problem = "there is no such setting"
+        if first["type"] == "string_pattern_mismatch":
+            problem = "name the model that it stands for"
         if isinstance(first["input"], dict):
             problem += '. A name with a dot needs quotes, as in [models."Qwen2.5"]'
         raise BadSetting(tuple(map(str, first["loc"])), problem) from error

@@ -3,16 +3,18 @@
 import fcntl
 import logging
 import os
+import shutil
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from node.settings import document
 from node.settings.document import Broken
-from node.settings.ledger import Ledger, Values, difference, edited, merged, values_of
-from node.settings.schema import Key
+from node.settings.ledger import Ledger, Values, difference, edited, merged, settings_of, values_of
+from node.settings.schema import BadSetting, Key
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,10 @@ class SettingsStore:
 
     def stamp(self) -> object:
         """Differs once either file has changed."""
-        stats = [path.stat() for path in (self.path, self._record) if path.exists()]
+        stats = []
+        for path in (self.path, self._record):
+            with suppress(OSError):
+                stats.append(path.stat())
         return [(stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in stats]
 
     def sync(self, heard: Ledger, changes: Values) -> Ledger:
@@ -74,6 +79,8 @@ class SettingsStore:
             return self.path.read_text("utf-8-sig")
         except FileNotFoundError:
             return ""
+        except OSError as error:
+            raise Broken(f"it cannot be read: {error.strerror}") from error
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise Broken(f"save it as UTF-8 (at line {line})") from error
@@ -92,13 +99,14 @@ class SettingsStore:
     def _read_record(self) -> _Record:
         try:
             record = _RECORDS.validate_json(self._record.read_bytes())
+            if record.version > LEDGER_FORMAT:
+                raise OSError(f"{self._record} was written by a newer ringlet. Upgrade this one.")
+            settings_of(record.ledger)
         except FileNotFoundError:
             return _Record()
-        except ValidationError:
+        except (ValueError, BadSetting):
             log.warning("%s is damaged, and is made again from settings.toml.", self._record)
             return _Record()
-        if record.version > LEDGER_FORMAT:
-            raise OSError(f"{self._record} was written by a newer ringlet. Upgrade this one.")
         return record
 
 
@@ -108,4 +116,6 @@ def _replace(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+    if path.exists():
+        shutil.copymode(path, draft)
     draft.replace(path)

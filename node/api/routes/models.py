@@ -1,14 +1,19 @@
 """Routes about models that need no weights."""
 
 import asyncio
+from contextlib import suppress
 
 from aiohttp import web
 from pydantic import AliasChoices, Field, StrictInt
 
 from inference.failure import Failure, Kind
 from node.api.http import SERVICES, read_json
+from node.api.routes.cluster import describe_cluster
+from node.cluster.listing import Outlook
+from node.cluster.services import Services
 from node.dialects.base import Body, Json
 from node.dialects.openai.chat import ChatMessage, chat_of
+from node.policy.outlook import suggestions
 
 routes = web.RouteTableDef()
 
@@ -25,24 +30,79 @@ class DetokenizeBody(Body):
     tokens: list[StrictInt]
 
 
-def _described(model: str) -> Json:
-    return {"id": model, "object": "model", "created": 0, "owned_by": "ringlet"}
+async def described_models(services: Services) -> list[Json]:
+    """Every model in the cluster, then the aliases and profiles that stand for one."""
+    await services.library.rescan()
+    view = services.view
+    arriving = {t.model for node in view.nodes.values() for t in node.inventory.transfers}
+    models = sorted(
+        {*services.library.ids(), *arriving, *(p.spec.model for p in view.placements())}
+    )
+    outlooks = await services.listing.outlooks(models)
+    # Draining ones first, so that of two pipelines the one that serves is kept.
+    placements = sorted(
+        describe_cluster(view)["placements"], key=lambda p: p["state"] != "draining"
+    )
+    placed = {placement["model"]: placement for placement in placements}
+    entries = {m: _described(services, m, outlooks[m], placed.get(m)) for m in models}
+    others = [alias for alias in services.settings.all.aliases if "*" not in alias]
+    others += [f"{m}:{profile}" for m in models for profile in services.settings.of(m).profiles]
+    named = []
+    for name in sorted(set(others) - set(models)):
+        with suppress(Failure):  # It leads nowhere, as a request for it is told.
+            if (model := services.naming.resolve(name)) in entries:
+                named.append(entries[model] | {"id": name, "alias_of": model})
+    for entry in (listed := [*entries.values(), *named]):
+        limits = (entry["context"], services.naming.defaults(entry["id"]).context)
+        entry["context"] = min(filter(None, limits), default=None)
+    return listed
+
+
+def _described(services: Services, model: str, outlook: Outlook, placement: Json | None) -> Json:
+    view, facts = services.view, outlook.facts
+    transfers = [t for n in view.nodes.values() for t in n.inventory.transfers if t.model == model]
+    waits = [transfer.seconds_left for transfer in transfers]
+    state = "downloading" if transfers else "broken" if outlook.error else "unloaded"
+    nodes = list(outlook.nodes)
+    if placement:
+        state, nodes = placement["state"], [stage["node"] for stage in placement["stages"]]
+        waits = [*waits, (placement.get("progress") or {}).get("seconds_left")]
+    is_coming = state in ("downloading", "loading")
+    return {
+        "id": model,
+        "object": "model",
+        "created": 0,
+        "owned_by": "ringlet",
+        "kind": facts and facts.kind,
+        "size": facts and facts.size,
+        "context": facts and facts.context,
+        "state": state,
+        "seconds_left": max((w for w in waits if w is not None and is_coming), default=None),
+        "pinned": services.settings.of(model).pin,
+        "fits": bool(nodes) if facts or placement or outlook.error else None,
+        "nodes": [view.name_of(node) for node in nodes],
+    } | ({"error": outlook.error} if outlook.error else {})
 
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    library = request.app[SERVICES].library
-    await library.rescan()
-    return web.json_response({"object": "list", "data": list(map(_described, library.ids()))})
+    services = request.app[SERVICES]
+    body: Json = {"object": "list", "data": await described_models(services)}
+    if all(entry["state"] == "broken" for entry in body["data"]):
+        nodes = services.view.nodes.values()
+        gpus = [node for node in nodes if node.device.kind != "cpu"]
+        budget = sum(node.budget for node in gpus or nodes)
+        body["suggestions"] = [vars(each) for each in suggestions(budget, bool(gpus))]
+    return web.json_response(body)
 
 
 @routes.get("/v1/models/{model:.+}")
 async def show_model(request: web.Request) -> web.Response:
-    library, model = request.app[SERVICES].library, request.match_info["model"]
-    await library.rescan()
-    if model not in library.ids():
-        raise library.not_found(model)
-    return web.json_response(_described(model))
+    services, name = request.app[SERVICES], request.match_info["model"]
+    entries = {entry["id"]: entry for entry in await described_models(services)}
+    if not (entry := entries.get(name) or entries.get(services.naming.resolve(name))):
+        raise services.library.not_found(name)
+    return web.json_response(entry)
 
 
 @routes.post("/tokenize")

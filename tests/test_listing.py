@@ -1,0 +1,68 @@
+import asyncio
+import json
+import shutil
+
+import pytest
+
+from node.config import SMALL_MODEL
+from node.policy.outlook import rough_profile, suggestions
+from node.policy.placement import stage_bytes
+from node.process import wait_for
+from tests.models import LLAMA
+from tests.nodes import complete, holders
+
+
+def entries(node):
+    def settled():
+        data = node.ask("/v1/models")["data"]
+        return all(entry["fits"] is not None for entry in data) and {e["id"]: e for e in data}
+
+    return wait_for(settled, "the list")
+
+
+def test_a_loaded_model_is_listed_where_it_runs(pair, tiny):
+    complete(pair[0])
+    entry = entries(pair[0])["tiny"]
+    size = sum(path.stat().st_size for path in tiny.glob("*.safetensors"))
+    assert (entry["kind"], entry["context"], entry["state"]) == ("text", 512, "ready")
+    assert entry["size"] == pytest.approx(size, rel=0.02)
+    assert entry["nodes"] == holders(pair[0], "tiny")
+    assert pair[0].ask("/v1/models/TINY:latest")["id"] == "tiny"
+
+
+def test_suggestions_give_way_to_models_and_broken_ones_spoil_nothing(nodes, tiny, tmp_path):
+    (models := tmp_path / "models").mkdir()
+    node = nodes.start("--model-dir", models, "--memory", "1GB")
+    assert [each["id"] for each in node.ask("/v1/models")["suggestions"]] == [SMALL_MODEL]
+
+    vast = LLAMA | {"head_dim": 10**6}
+    odd = LLAMA | {"hidden_size": "wide"}
+    configs = {"fine": LLAMA, "vast": vast, "odd": odd, "list": []}
+    for name, text in ({n: json.dumps(c) for n, c in configs.items()} | {"cut": "{"}).items():
+        (shutil.copytree(tiny, tmp_path / name) / "config.json").write_text(text)
+        (tmp_path / name).rename(models / name)
+    found = {name: (e["state"], e["fits"], e["nodes"]) for name, e in entries(node).items()}
+    assert found == {
+        "fine": ("unloaded", True, [node.name]),
+        "vast": ("unloaded", False, []),
+    } | dict.fromkeys(["odd", "list", "cut"], ("broken", False, []))
+    assert "config.json" in entries(node)["cut"]["error"]
+    assert "suggestions" not in node.ask("/v1/models")
+
+
+def test_the_rough_profile_is_close_to_the_real_one(backend, tiny):
+    real = asyncio.run(backend.profile(tiny, "float32"))
+    rough = rough_profile(real.weight_bytes(0, 4), LLAMA, None, on_cpus=True, splits=True)
+    for stage in [(0, 1), (1, 4)]:
+        assert stage_bytes(rough, *stage) == pytest.approx(stage_bytes(real, *stage), rel=0.02)
+
+
+def test_a_cpu_needs_twice_the_size_of_half_precision_weights():
+    config = LLAMA | {"torch_dtype": "bfloat16"}
+    profiles = [rough_profile(10**6, config, None, on_cpus, False) for on_cpus in (False, True)]
+    assert [profile.weight_bytes(0, 1) for profile in profiles] == [10**6, 2 * 10**6]
+
+
+def test_suggestions_are_the_largest_that_fit():
+    assert [each.size // 10**8 for each in suggestions(12 * 10**9, True)] == [46, 23, 3]
+    assert suggestions(10**8, True) == []
