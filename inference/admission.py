@@ -64,7 +64,7 @@ class Admission:
         wake_engine: Callable[[], None],
         stop: Callable[[int, Failure], None],
     ) -> None:
-        self._scheduler, self._pace, self._room = scheduler, pace, room
+        self._scheduler, self._pace, self.room = scheduler, pace, room
         self._wake_engine, self._stop = wake_engine, stop
         self.waiting: dict[int, Sequence] = {}  # Oldest first.
         self.running: dict[int, Sequence] = {}
@@ -92,8 +92,8 @@ class Admission:
             settled = await self._extend() and await self._admit()
             if settled:
                 self._blocked_since = None
-            if settled and self._room:
-                await self._room.give_back(self._demand({}, self._scheduler.chunk_limit))
+            if settled and self.room:
+                await self.room.give_back(self._demand({}, self._scheduler.chunk_limit))
             await within(None if settled else RETRY_SECONDS, self._changed.wait())
 
     async def _extend(self) -> bool:
@@ -138,12 +138,12 @@ class Admission:
 
     async def _secure(self, reserves: dict[int, int]) -> Shortage | None:
         """Chunks shrink before any model is evicted."""
-        if not self._room:
+        if not self.room:
             return None
         chunk = self._pace.lone_chunk
-        while not await self._room.take(self._demand(reserves, chunk)):
+        while not await self.room.take(self._demand(reserves, chunk)):
             if chunk <= SMALLEST_CHUNK:
-                if shortage := await self._room.claim(self._demand(reserves, chunk)):
+                if shortage := await self.room.claim(self._demand(reserves, chunk)):
                     return shortage
                 chunk = 2 * self._pace.lone_chunk  # An eviction may have left plenty.
             chunk //= 2

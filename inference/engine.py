@@ -90,10 +90,13 @@ class Engine:
             async for _ in self.generate(journal):
                 pass
 
+        # This fits the first lease, though admission's cautious count might evict a model for it.
+        room, self._admission.room = self._admission.room, None
         await together(
             finish(Journal((0, 1, 2), 2, Sampling(top_p=0.9))),
             finish(Journal((0, 1, 2, 3), 3, Sampling(temperature=0))),
         )
+        self._admission.room = room
 
     def fail(self, failure: Failure) -> None:
         self._failure = failure

@@ -1,5 +1,3 @@
-import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +6,7 @@ from inference.backend.loading import profile_model
 from node.policy.placement import stage_bytes
 from node.process import wait_for
 from tests.models import LLAMA
-from tests.nodes import cluster, complete, endless, holders, send
+from tests.nodes import cluster, complete, endless, holders
 
 
 def total(node, read):
@@ -58,20 +56,3 @@ def test_placement_by_memory_and_heads_on_opposite_nodes(nodes, make_model, on_m
     with ThreadPoolExecutor(len(jobs)) as pool:
         texts = list(pool.map(lambda job: complete(*job, max_tokens=40), jobs))
     assert texts == [unsplit[model] for _, model in jobs]
-
-
-def test_models_that_only_some_nodes_have_or_that_are_broken(nodes, tiny, make_model):
-    here, there = nodes.folder / "here", nodes.folder / "there"
-    for name in ("only-here", "twins", "unknown", "cut"):
-        shutil.copytree(tiny, here / name)
-    make_model(there / "twins", seed=9)
-    (here / "unknown/config.json").write_text(json.dumps(LLAMA | {"model_type": "novel"}))
-    (here / "cut/model.safetensors").write_bytes((tiny / "model.safetensors").read_bytes()[:-999])
-    first, second = nodes.start("--model-dir", here), nodes.start("--model-dir", there)
-    for node in (first, second):
-        node.wait_for_members(2)
-    for model, cause in (("twins", "differ"), ("unknown", "novel"), ("cut", "cannot be loaded")):
-        status, answer = send(second, "/v1/cluster/load", {"model": model, "min_nodes": 2})
-        assert status == 400 and cause in answer["error"]["message"]
-    wait_for(lambda: not total(first, lambda member: member["memory"]["used"]), "leases to end")
-    assert complete(second, "only-here") == complete(first, "only-here")

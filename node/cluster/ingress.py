@@ -11,6 +11,7 @@ from inference.admission import too_long
 from inference.events import Event, Usage
 from inference.failure import as_failure
 from inference.jobs import Job, JobResult
+from inference.kinds import wrong_job
 from inference.request import Request
 from inference.spec import PipelineSpec
 from inference.tasks import Mailbox
@@ -111,6 +112,8 @@ class Ingress:
         """Refuses bad input before any loading."""
         name, request = request.model, self._naming.apply(request)
         model = self._naming.resolve(request.model)
+        if not (kind := await self._library.kind(model)).generates:
+            raise wrong_job(model, kind)
         text = await self._library.text(model)
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         journals = await asyncio.to_thread(text.journals, request, seed)

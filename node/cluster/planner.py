@@ -61,6 +61,7 @@ class Planner:
             devices=len({_device_of(nodes[stage.node]) for stage in found.stages}),
             why_whole=profile.why_whole,
             footprints=tuple(footprint(profile, stage, config) for stage in found.stages),
+            kind=described.kind,
             why=found.why,
             seconds=found.seconds,
             min_nodes=asked,
