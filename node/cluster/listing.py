@@ -18,6 +18,8 @@ from node.policy.outlook import rough_profile
 
 FRESH_SECONDS = 5.0
 WAIT_SECONDS = 1.5  # For a list. What is not known by then is there for the next one.
+REFRESH_SECONDS = 0.2  # Instead, where there is an earlier answer to give.
+LOOKS_A_SECOND = 2  # Keeps the refreshing of many models light.
 GIVE_UP_SECONDS = 20.0
 AT_ONCE = 4
 
@@ -51,19 +53,20 @@ class Listing:
 
     async def outlooks(self, models: Sequence[str]) -> dict[str, Outlook]:
         now, members = time.monotonic(), set(self._view.nodes)
-        fresh_since = now - FRESH_SECONDS if members == self._members else now
-        self._members = members
+        moved, self._members = members != self._members, members
+        fresh_since = now - max(FRESH_SECONDS, len(models) / LOOKS_A_SECOND)
         self._known = {model: self._known[model] for model in models if model in self._known}
         self._looking = {
             model: (task, began)
             for model, (task, began) in self._looking.items()
-            if not task.done() or began > fresh_since
+            if not task.done() or (model in self._known and began > fresh_since and not moved)
         }
         for model in set(models) - set(self._looking):
             self._looking[model] = asyncio.create_task(self._look(model)), now
         # One that has kept an earlier list waiting does not hold up this one.
         if recent := [task for task, began in self._looking.values() if now - began < WAIT_SECONDS]:
-            await asyncio.wait(recent, timeout=WAIT_SECONDS)
+            is_news = moved or any(model not in self._known for model in models)
+            await asyncio.wait(recent, timeout=WAIT_SECONDS if is_news else REFRESH_SECONDS)
         return {model: self._known.get(model, Outlook()) for model in models}
 
     async def _look(self, model: str) -> None:
@@ -98,6 +101,8 @@ class Listing:
 
         def read(summary: Summary) -> Facts:
             kind = kind_of(summary.config, summary.files, model)
+            if kind.generates and not summary.config.get("model_type"):
+                raise ValueError("it names no model_type")
             profile = rough_profile(summary.size, summary.config, dtype, on_cpus, kind.generates)
             reads_text = kind.generates or kind in (ModelKind.EMBEDDING, ModelKind.RERANK)
             context = card_of(summary.config, {}).context if reads_text else None
