@@ -1,6 +1,6 @@
 """Work for models that run whole on one node. A job is short, so steps can run between two."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from inference.request import Tokens
@@ -16,7 +16,6 @@ class Sound:
 class Embed:
     inputs: tuple[str | Tokens, ...]
     dimensions: int | None = None
-    truncate: bool = False
     kind: Literal["embedding"] = "embedding"
 
 
@@ -67,6 +66,7 @@ class Segment:
 class JobResult:
     rows: tuple[bytes, ...] = ()  # For each input, its embedding or its logit, as float32.
     tokens: int = 0
+    cut: dict[int, int] = field(default_factory=dict)  # Overlong inputs, and the tokens kept.
     segments: tuple[Segment, ...] = ()
     language: str | None = None
     sound: Sound | None = None

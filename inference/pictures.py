@@ -2,7 +2,7 @@
 
 import io
 
-from pi_heif import register_heif_opener  # type: ignore[import-not-found, import-untyped, unused-ignore]
+from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
 
 from inference.failure import Failure, Kind

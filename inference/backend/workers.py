@@ -16,9 +16,12 @@ from inference.kinds import ModelKind
 from inference.spec import Dtype
 
 # Imported on demand: each library takes seconds.
-_CLASSES = {
+_LOADERS = {
     ModelKind.EMBEDDING: ("embedding", "Embedder"),
     ModelKind.RERANK: ("reranking", "load_reranker"),
+    ModelKind.TRANSCRIPTION: ("speech", "Transcriber"),
+    ModelKind.SPEECH: ("speech", "Speaker"),
+    ModelKind.AUDIO: ("speech", "Enhancer"),
 }
 
 
@@ -40,7 +43,7 @@ def load_worker(
     path: Path, kind: ModelKind, dtype: Dtype | None = None, trust_remote_code: bool = False
 ) -> LoadedWorker:
     with blaming_the_model():
-        module, name = _CLASSES[kind]
+        module, name = _LOADERS[kind]
         load = getattr(import_module(f"inference.backend.{module}"), name)
         worker = _Worker(kind, load(path, dtype, trust_remote_code))
         mx.clear_cache()

@@ -1,0 +1,49 @@
+"""Embeddings and reranking."""
+
+import asyncio
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from inference.jobs import Embed, JobResult, Rerank
+from inference.kinds import ModelKind
+from node.api.http import read_json
+from node.api.workers import find_worker
+from node.cluster.batches import in_batches
+from node.dialects.retrieval import Embeddings, OllamaEmbed, OllamaEmbedding, Reranking
+
+
+def _embedder(dialect: type[Embeddings]) -> Handler:
+    async def embed(request: web.Request) -> web.Response:
+        asked = await asyncio.to_thread(dialect.parse, await read_json(request))
+        model, work = await find_worker(request, asked.model, ModelKind.EMBEDDING)
+        result = await in_batches(
+            asked.input, lambda batch: work(Embed(batch, asked.dimensions)), truncate=asked.truncate
+        )
+        return await _answer(asked, model, result)
+
+    return embed
+
+
+async def rerank(request: web.Request) -> web.Response:
+    asked = Reranking.parse(await read_json(request))
+    model, work = await find_worker(request, asked.model, ModelKind.RERANK)
+    result = await in_batches(
+        asked.documents,
+        lambda batch: work(Rerank(asked.query, batch, asked.instruction)),
+        truncate=True,
+    )
+    return await _answer(asked, model, result)
+
+
+async def _answer(asked: Embeddings | Reranking, model: str, result: JobResult) -> web.Response:
+    return await asyncio.to_thread(lambda: web.json_response(asked.answer(model, result)))
+
+
+routes = [
+    web.post("/v1/embeddings", _embedder(Embeddings)),
+    web.post("/api/embed", _embedder(OllamaEmbed)),
+    web.post("/api/embeddings", _embedder(OllamaEmbedding)),
+    web.post("/v1/rerank", rerank),
+    web.post("/v2/rerank", rerank),
+]
