@@ -13,6 +13,7 @@ from node.cluster.messages import Keep, Phase, PlaceModel, Unload
 from node.cluster.planner import Planner
 from node.cluster.pool import Pool
 from node.cluster.stages import release_everywhere
+from node.policy.eviction import Tenant
 from node.policy.placement import placer_of
 
 ATTEMPTS = 5
@@ -28,11 +29,13 @@ class Placer:
         self._failed: dict[str, tuple[str, Failure]] = {}  # With the revision that failed.
         self._rpc.serve(messages.PLACE, self._answer)
 
-    def placer_for(self, model: str) -> str:
-        sources = self._library.sources(model)
-        if not sources:
+    def is_own(self, model: str) -> bool:
+        return bool(self._library.sources(model)) and self._placer_for(model) == self._view.own.id
+
+    def _placer_for(self, model: str) -> str:
+        if not self._library.sources(model):
             raise self._library.not_found(model)
-        return placer_of(model, [n.id for n in sources if n.takes_work] or [sources[0].id])
+        return placer_of(model, self._view.workers() or [self._view.own.id])
 
     async def pipeline(
         self, model: str, min_nodes: int | None = None, *, afresh: bool = False
@@ -44,7 +47,7 @@ class Placer:
             if serving and serving.phase is Phase.READY:
                 return serving.spec
             try:
-                return await self._rpc.call(self.placer_for(model), messages.PLACE, ask)
+                return await self._rpc.call(self._placer_for(model), messages.PLACE, ask)
             except Failure as failure:
                 if not _may_be_outdated(failure, attempt):
                     raise
@@ -66,6 +69,11 @@ class Placer:
         if serving := self._view.serving(model):
             with suppress(Failure):  # It has ended already.
                 await self._rpc.call(serving.spec.head, messages.KEEP, Keep(serving.spec.id, ttl))
+
+    async def move_if_faster(self, old: PipelineSpec) -> None:
+        """Unless it is pinned or turns out to be busy."""
+        with suppress(Failure):
+            await self._placing.run(old.model, lambda: self._move(old))
 
     async def _answer(self, ask: PlaceModel) -> PipelineSpec:
         return await self._placing.run(ask.model, lambda: self._place_unless_hopeless(ask))
@@ -92,10 +100,18 @@ class Placer:
         if adopted := await self._adopt(ask.model):  # Describing it may have taken long.
             return adopted
         proposal = await self._planner.propose(ask.model, described, ask.min_nodes)
-        spec = proposal.spec
+        return await self._start(proposal.spec, proposal.victims)
+
+    async def _move(self, old: PipelineSpec) -> PipelineSpec:
+        described = await self._library.describe(old.model)
+        if not (spec := await self._planner.improve(old, described)):
+            return old
+        return await self._start(spec, [Tenant(old.id, old.model, {}, None)])
+
+    async def _start(self, spec: PipelineSpec, victims: list[Tenant]) -> PipelineSpec:
         sizes = {stage.node: stage.lease for stage in spec.stages}
         try:
-            await self._pool.claim(messages.RESERVE, spec, sizes, proposal.victims)
+            await self._pool.claim(messages.RESERVE, spec, sizes, victims)
         except Failure:
             await release_everywhere(self._view, self._rpc, spec)
             raise

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from dataclasses import dataclass
 
+from inference.failure import Failure, Kind
 from inference.spec import PipelineSpec
 from inference.tasks import within
 from node.cluster.library import Described, Library
@@ -12,9 +13,9 @@ from node.cluster.messages import NodeState
 from node.cluster.pool import Pool
 from node.policy.admission import admit, footprint
 from node.policy.eviction import Tenant
-from node.policy.health import mutually_connected
 
 SETTLE_SECONDS = 1.0
+CLEARLY_FASTER = 0.7  # Of the time for a token. The gap keeps noise from moving a model back.
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,14 @@ class Planner:
         view, profile = self._view, described.profile
         config = (await self._library.summary(model)).config
         # A node that has just joined may not have met all the others yet.
-        await within(SETTLE_SECONDS, view.until(lambda: len(self._connected()) == len(view.nodes)))
-        connected = self._connected()
-        sources = self._library.sources(model)
-        nodes = {node.id: node for node in sources if node.id in connected and node.takes_work}
+        await within(SETTLE_SECONDS, view.until(lambda: not self._left_out()))
+        nodes = {node: view.nodes[node] for node in view.workers()}
         min_nodes = asked or max(node.min_nodes for node in view.nodes.values())
         rooms = self._pool.rooms(model)
         leases = ((node.id, lease) for node in nodes.values() for lease in node.leases)
         held = {node: range(*lease.layers) for node, lease in leases if lease.model == model}
         planner = self._measures.planner(held)
-        found, victims = await asyncio.to_thread(
+        deciding = asyncio.to_thread(
             admit,
             model,
             profile,
@@ -52,6 +51,13 @@ class Planner:
             {node.id: node.budget for node in nodes.values()},
             self._pool.tenants(model),
         )
+        try:
+            found, victims = await deciding
+        except Failure as failure:
+            if failure.kind is Kind.CANNOT_FIT and (names := self._left_out()):
+                message = f"{failure} Not counted, since some links to them are down: {names}."
+                raise Failure(Kind.UNAVAILABLE, message, code="node_unreachable") from failure
+            raise
         spec = PipelineSpec(
             id=secrets.token_hex(6),
             model=model,
@@ -68,9 +74,17 @@ class Planner:
         )
         return Proposal(spec, victims)
 
-    def _connected(self) -> list[str]:
-        reaches = {node.id: node.reaches for node in self._view.nodes.values()}
-        return mutually_connected(reaches, self._view.own.id)
+    async def improve(self, old: PipelineSpec, described: Described) -> PipelineSpec | None:
+        """A clearly faster pipeline that evicts nothing, if there is one."""
+        new = await self.propose(old.model, described, old.min_nodes)
+        rooms = {node: self._pool.rooms(old.model).get(node, 0) for node in old.nodes}
+        staying = self._measures.planner().plan(described.profile, rooms, len(old.stages))
+        faster = staying and new.spec.seconds < CLEARLY_FASTER * staying.seconds
+        return new.spec if faster and not new.victims and new.spec.nodes != old.nodes else None
+
+    def _left_out(self) -> list[str]:
+        willing = {node.id for node in self._view.nodes.values() if node.takes_work}
+        return sorted(map(self._view.name_of, willing.difference(self._view.workers())))
 
 
 def _device_of(node: NodeState) -> str:

@@ -4,7 +4,6 @@ import asyncio
 
 from inference.backend.gateway import Backend
 from inference.tasks import together, within
-from networking.client import Client
 from node.cluster.heads import Heads
 from node.cluster.ingress import Ingress
 from node.cluster.library import Library
@@ -16,6 +15,7 @@ from node.cluster.placer import Placer
 from node.cluster.planner import Planner
 from node.cluster.pool import Pool
 from node.cluster.preload import preload
+from node.cluster.rebalance import rebalance
 from node.cluster.rpc import Rpc
 from node.cluster.settings import Settings
 from node.cluster.stages import Stages
@@ -36,9 +36,7 @@ class Services:
         self.pool = Pool(view, self.rpc, self.settings)
         self.stages = Stages(view, self.rpc, backend, self.library, wire=config.wire)
         self.heads = Heads(self.stages, self.pool, self._ttl)
-        self.measures = Measures(
-            view, self.rpc, backend, lambda address: Client(address, view.membership._credentials)
-        )
+        self.measures = Measures(view, self.rpc, backend, view.membership.connect)
         self.listing = Listing(view, self.rpc, self.library, self.measures)
         self.planner = Planner(self.pool, self.library, self.measures)
         self.placer = Placer(self.pool, self.library, self.planner)
@@ -52,6 +50,7 @@ class Services:
             self.settings.run(),
             self.measures.run(),
             self._announce_settings(),
+            rebalance(self.view, self.placer),
             preload(self.view, self.settings, self.naming, self.placer),
         )
 

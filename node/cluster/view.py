@@ -10,6 +10,7 @@ from inference.failure import Failure, Kind
 from networking.membership import Membership
 from node.cluster.codec import Codec
 from node.cluster.messages import Condition, NodeState, Phase, Placement
+from node.policy.health import mutually_connected
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,12 @@ class ClusterView:
     def nodes(self) -> dict[str, NodeState]:
         """Live members by id, this one included."""
         return {self.own.id: self.own} | {node: state for node, (_, state) in self._peers.items()}
+
+    def workers(self) -> list[str]:
+        """The nodes that take work, and all reach each other and this one."""
+        nodes = self.nodes
+        reaches = {node.id: node.reaches for node in nodes.values()}
+        return [n for n in mutually_connected(reaches, self.own.id) if nodes[n].takes_work]
 
     def placements(self, model: str | None = None) -> list[Placement]:
         """Lowest pipeline id first."""

@@ -1,0 +1,43 @@
+"""An event loop whose time jumps to the next timer."""
+
+import asyncio
+import selectors
+from collections.abc import Callable
+from typing import Any
+
+
+class _Selector(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[Any]:
+        if timeout is None:
+            raise RuntimeError("The simulation is deadlocked.")
+        self.now += timeout
+        return []
+
+
+class FakeTimeLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._fake = _Selector()
+        super().__init__(self._fake)
+
+    def time(self) -> float:
+        return self._fake.now
+
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
+        future = self.create_future()
+        try:
+            future.set_result(func(*args))
+        except Exception as error:  # noqa: BLE001 (raised again where it is awaited)
+            future.set_exception(error)
+        return future
+
+
+class FakeTime:
+    """Stands in for the time module."""
+
+    @staticmethod
+    def monotonic() -> float:
+        return asyncio.get_running_loop().time()
+
+    perf_counter = time = process_time = monotonic

@@ -1,0 +1,143 @@
+"""Models that need no MLX, and the services that would need a disk or a device."""
+
+import asyncio
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from inference.backend.resident import Resident
+from inference.events import Token
+from inference.request import Journal, Tokens
+from inference.spec import LayerSize, MemoryUse, ModelProfile, PipelineSpec, Shard
+from inference.step import Packet, Step, Work
+from node.cluster.library import Described
+from node.cluster.measures import Planner
+from node.cluster.messages import NodeState
+from node.cluster.view import ClusterView
+from node.policy.placement import Candidate
+
+MB = 10**6
+PROFILE = ModelProfile((LayerSize(100 * MB, 2000),) * 6, 50 * MB, (1, 2, 3, 4, 5))
+JOB_SECONDS, LOAD_SECONDS = 0.02, 1.0
+
+
+def next_token(history: Sequence[int]) -> int:
+    """Depends on every token, so that one lost or repeated shows."""
+    return zlib.crc32(bytes(history)) % 256
+
+
+def reply_to(prompt: Tokens, length: int) -> list[int]:
+    history = list(prompt)
+    for _ in range(length):
+        history.append(next_token(history))
+    return history[len(prompt) :]
+
+
+class ToyShard:
+    vocabulary, batches = 256, True
+
+    def __init__(self) -> None:
+        self._caches: dict[int, list[int]] = {}
+        self._sampled: dict[int, int] = {}
+        self._results: dict[int, list[list[Token]]] = {}
+
+    @property
+    def sequences(self) -> int:
+        return len(self._caches)
+
+    def forward(self, packet: Packet) -> Packet:
+        for sequence in packet.step.free:
+            del self._caches[sequence]
+        for row in packet.step.rows:
+            cache = self._caches.setdefault(row.sequence, [])
+            assert row.start == len(cache)
+            cache += row.tokens or [self._sampled.get(row.sequence, 0)]
+        return packet
+
+    def begin(self, step: Step, journals: Sequence[Journal]) -> Packet:
+        packet = self.forward(Packet(step))
+        self._results[step.id] = [[] for _ in step.rows]
+        for row, result in zip(step.rows, self._results[step.id], strict=True):
+            if step.work is Work.DECODE:
+                self._sampled[row.sequence] = next_token(self._caches[row.sequence])
+                result.append(Token(self._sampled[row.sequence], 0.0))
+        return packet
+
+    def read(self, step: Step) -> list[list[Token]]:
+        return self._results.pop(step.id)
+
+    def finish(self, packet: Packet) -> None: ...
+
+    def look_ahead(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class ToyBackend:
+    """Also its own executor."""
+
+    def __init__(self) -> None:
+        self.executor, self.jobs_done, self._free_at = self, 0, 0.0
+        self.held: dict[int, int] = {}  # Bytes of weights, by their Resident's id.
+
+    def submit(self, job: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        def work() -> None:
+            self.jobs_done += 1
+            if not future.cancelled():
+                future.set_result(job(*args))
+
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        self._free_at = max(self._free_at, loop.time()) + JOB_SECONDS
+        loop.call_at(self._free_at, work)
+        return future
+
+    run = submit
+
+    async def load(self, path: Path, shard: Shard, resident: Resident) -> ToyShard:
+        self.held[id(resident)] = PROFILE.weight_bytes(shard.start, shard.stop)
+        await asyncio.sleep(LOAD_SECONDS)
+        return ToyShard()
+
+    async def unload(self, *loaded: object) -> None:
+        await self.submit(lambda: [self.held.pop(id(each), None) for each in loaded])
+
+    async def memory_use(self) -> MemoryUse:
+        await self.submit(int)
+        return MemoryUse(sum(self.held.values()))
+
+    async def limit_memory(self, budget: int, wired: int) -> None: ...
+
+
+class ToyLibrary:
+    def __init__(self, view: ClusterView) -> None:
+        self._view = view
+
+    def sources(self, model: str) -> list[NodeState]:
+        return list(self._view.nodes.values())
+
+    async def revision(self, model: str) -> str:
+        return model
+
+    async def describe(self, model: str) -> Described:
+        return Described(model, None, PROFILE)
+
+    async def summary(self, model: str) -> Any:
+        return SimpleNamespace(config={})
+
+    async def shard_folder(self, spec: PipelineSpec, shard: Shard) -> Path:
+        return Path()
+
+
+class ToyMeasures:
+    def __init__(self, view: ClusterView, speeds: Mapping[str, float]) -> None:
+        self._view, self._speeds = view, speeds
+
+    def planner(self, held: Mapping[str, range] | None = None) -> Planner:
+        candidates = [
+            Candidate(n.id, n.budget, False, self._speeds[n.id], (held or {}).get(n.id, range(0)))
+            for n in self._view.nodes.values()
+        ]
+        return Planner(candidates, {})
