@@ -2,17 +2,20 @@
 
 import json
 import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from node.process import wait_for
-from node.weights.pieces import size_of
+from node.weights.pieces import RUN_BYTES, size_of
 from node.weights.store import Store
 from tests.hub import Hub
 from tests.models import LLAMA
-from tests.nodes import Nodes, complete, holders, send
+from tests.nodes import Nodes, cluster, complete, holders, send
 
 WEIGHTS = "model.safetensors"
 
@@ -115,6 +118,9 @@ def test_a_folder_on_one_node_serves_all_and_is_never_deleted(trio, tiny):
     assert count() > 3
     (folder / "chat_template.jinja").write_text("abc")
     wait_for(lambda: count() == 3, "the new template")
+    missing = payload(tiny) - max(size_of(e.recorded()) for e in entries(trio[1], "lab/lent"))
+    assert trio[1].ask("/v1/models/pull", {"model": "lab/lent"})["fetched"] == missing
+    assert missing < payload(tiny) and len(entries(trio[1], "lab/lent")) == 1
 
     assert "--model-dir" in trio[1].ask("/v1/models/remove", {"model": "lab/lent"})["kept"][0]
     status, message = refusal(trio[1], "lab/lent", "/v1/models/remove")
@@ -182,7 +188,44 @@ def test_errors_name_what_is_wrong_and_no_weights_are_downloaded(trio, hub, tiny
             assert refusal(trio[1], model, path)[0] == 404
 
 
-def test_a_pulled_copy_outlives_its_source_and_a_part_says_what_it_lacks(trio, tiny):
+def test_a_pull_shows_progress_and_resumes_after_a_kill(nodes, hub, tiny):
+    folder = hub.repos["big/one"] = shutil.copytree(tiny, nodes.folder / "big")
+    save_file({"bulk": np.arange(RUN_BYTES // 2, dtype=np.uint32)}, folder / WEIGHTS)
+    killed, mishaps = threading.Event(), [429, "break"]
+
+    def mishap(repo, name, start):
+        if start > RUN_BYTES:
+            killed.wait()
+            return mishaps.pop() if mishaps else None
+        return None
+
+    def progress():
+        (member,) = cluster(first)["nodes"]
+        return [(t["model"], t["done"], t["total"]) for t in member["transfers"]]
+
+    (first,) = apart(nodes, hub, 1, "--no-download")
+    status, message = refusal(first, "big/one")
+    assert status == 503 and "downloads on request are off" in message
+    assert not hub.bytes_sent("big/one")
+
+    hub.mishap = mishap
+    with ThreadPoolExecutor() as pool:
+        pool.submit(first.ask, "/v1/models/pull", {"model": "big/one"})
+        try:
+            wait_for(lambda: progress() == [("big/one", RUN_BYTES, 2 * RUN_BYTES)], "one half")
+        finally:
+            first.process.kill()
+            mishaps.append(None)  # For the dead node's request.
+            killed.set()
+    (second,) = apart(nodes, hub, 1)
+    assert second.ask("/v1/models/pull", {"model": "big/one"})["fetched"] == RUN_BYTES
+    assert not mishaps
+    (entry,) = entries(second, "big/one")
+    assert (entry.path / WEIGHTS).read_bytes() == (folder / WEIGHTS).read_bytes()
+    assert not list((nodes.folder / "hub").rglob("*.safetensors*"))
+
+
+def test_when_a_lender_is_lost_the_hub_or_a_pulled_copy_stands_in(trio, hub, tiny):
     """Last, since it stops a node."""
     source, *others = trio
     for name in ("pulled", "partial"):
@@ -190,7 +233,22 @@ def test_a_pulled_copy_outlives_its_source_and_a_part_says_what_it_lacks(trio, t
         noticed(trio, name)
     text = placed(others[0], "partial", 3)
     others[0].ask("/v1/models/pull", {"model": "pulled"})
-    source.process.kill()
+    hub.repos["org/spare"] = tiny
+    source.ask("/v1/models/pull", {"model": "org/spare"})
+    others[1].ask("/tokenize", {"model": "org/spare", "prompt": ""})
+    sent = hub.bytes_sent("org/spare")
+
+    def transfers():
+        return [transfer for node in cluster(others[1])["nodes"] for transfer in node["transfers"]]
+
+    with ThreadPoolExecutor() as pool:
+        source.process.send_signal(signal.SIGSTOP)
+        try:
+            pull = pool.submit(others[1].ask, "/v1/models/pull", {"model": "org/spare"})
+            wait_for(lambda: transfers() or pull.done(), "the fetch to begin")
+        finally:
+            source.process.kill()
+    assert pull.result()["fetched"] == hub.bytes_sent("org/spare") - sent == payload(tiny)
     for node in others:
         node.wait_for_members(2)
     assert placed(others[1], "pulled", 2) == text

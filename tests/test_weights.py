@@ -3,18 +3,24 @@ import json
 import os
 import shutil
 from itertools import pairwise
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mlx_lm.models import llama
 from safetensors.numpy import load_file, save_file
 
-from inference.backend.origins import unneeded_tensors
+from inference.backend.origins import tensors_read_in_building, unneeded_tensors
 from inference.failure import Failure
 from inference.request import Journal, Sampling
-from inference.spec import Shard
+from inference.spec import Device, Shard
+from node.cluster.holdings import OUTLINE, READ, Holdings, Read
+from node.cluster.messages import NodeState
+from node.cluster.rpc import Rpc
+from node.cluster.view import ClusterView
+from node.config import Config
 from node.weights import files, pieces
 from node.weights.folders import Folder, find_folders
 from node.weights.inventory import Copy, preferred
@@ -190,6 +196,31 @@ def test_no_id_or_file_name_escapes_the_store(tmp_path, tiny):
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+def test_a_peer_may_read_only_the_weights_of_known_models(tmp_path, tiny):
+    (shutil.copytree(tiny, tmp_path / "models/m") / "notes.safetensors").write_text("private")
+
+    async def main():
+        view = ClusterView(NodeState("id", "n", Device("cpu", "cpu", 0), "machine", 0), Mock())
+        rpc = Rpc(view)
+        holdings = Holdings(Config("n", tmp_path, model_dirs=(tmp_path / "models",)), view, rpc)
+        known = Edition("m", await holdings.fingerprint(await holdings.best("m")))
+
+        def read(edition, name, start=0, stop=4):
+            return rpc.call("id", READ, Read(edition, (pieces.Piece(name, start, stop),)))
+
+        assert (await read(known, WEIGHTS))[0].data == (tiny / WEIGHTS).read_bytes()[:4]
+        for refused in (
+            *(read(known, name) for name in ("notes.safetensors", f"../m/{WEIGHTS}")),
+            *(read(known, WEIGHTS, *span) for span in ((-4, 4), (4, 0), (0, 2**40))),
+            read(Edition("m", "another"), WEIGHTS),
+            rpc.call("id", OUTLINE, Edition(str(tiny), known.fingerprint)),
+        ):
+            with pytest.raises(Failure, match=r"may read only|does not have"):
+                await refused
+
+    asyncio.run(main())
+
+
 def test_free_disk_is_checked(tmp_path):
     with pytest.raises(Failure, match="not enough disk space"):
         Store(tmp_path).check_room("m", shutil.disk_usage(tmp_path).total)
@@ -205,6 +236,17 @@ def test_loaders_see_no_code(tmp_path, tiny):
     assert sorted(path.name for path in view.iterdir()) == sorted(names)
     assert json.loads((view / "tokenizer_config.json").read_text()) == {"a": {}}
     assert (view / WEIGHTS).samefile(folder / WEIGHTS)
+
+
+def test_a_model_that_reads_a_value_as_it_is_built(tmp_path, tiny, on_mlx, monkeypatch):
+    def checking(self, weights):
+        assert weights["model.norm.weight"].any().item()
+        return weights
+
+    monkeypatch.setattr(llama.Model, "sanitize", checking)
+    sparse = Store(tmp_path).add(outline_of(tiny)).path
+    assert on_mlx(tensors_read_in_building, sparse) == {(WEIGHTS, "model.norm.weight")}
+    assert not any(on_mlx(unneeded_tensors, folder, Shard(1, 2)) for folder in (sparse, tiny))
 
 
 def in_hugging_face_layout(folder):

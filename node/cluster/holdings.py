@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from node.weights.inventory import Copy, preferred
 from node.weights.outline import Edition, Outline, Summary, summarize
 from node.weights.pieces import RUN_BYTES, Chunk, Piece, size_of
 from node.weights.store import Store, disk_full
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -65,7 +68,9 @@ class Holdings:
             name = self._view.own.name
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise disk_full(f"the disk of {name!r} is full") from error
-            message = f"A model's files on {name!r} cannot be read or written: {error!r}"
+            gone = isinstance(error, FileNotFoundError)
+            what = "were removed while in use" if gone else "cannot be read or written"
+            message = f"A model's files on {name!r} {what}: {error!r}"
             raise Failure(Kind.UNAVAILABLE, message, "model", "disk_error") from error
 
     async def rescan(self) -> None:
@@ -114,6 +119,7 @@ class Holdings:
 
     async def _hash(self, folder: Folder) -> str:
         async def compute() -> str:
+            log.info("Taking the fingerprint of %r, which reads its new files once", folder.model)
             folder.fingerprint = await self.on_disk(folder.hash, self.store.remembered_hash)
             await self.rescan()
             return folder.fingerprint

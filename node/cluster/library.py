@@ -26,6 +26,7 @@ from node.cluster.view import ClusterView
 from node.config import Config, format_size
 from node.weights.entry import Entry
 from node.weights.outline import Edition, Summary, summarize, whole_profile
+from node.weights.pieces import size_of
 
 __all__ = ["Described", "Library", "Summary"]
 
@@ -36,6 +37,7 @@ T = TypeVar("T")
 TOKENIZERS_KEPT = 8
 DESCRIPTIONS_KEPT = 256
 RESCAN_SECONDS = 3.0
+MAX_BYTES_BEFORE_PLACEMENT = 16 * 2**20  # Of tensors without which a model cannot be built.
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,8 @@ class Library:
 
     def sources(self, model: str) -> list[NodeState]:
         """The nodes that can get the model's weights: all, or none."""
-        return (
-            list(self._view.nodes.values())
-            if self._catalog.chosen(model) or is_repo_id(model)
-            else []
-        )
+        known = self._catalog.chosen(model) or is_repo_id(model)
+        return list(self._view.nodes.values()) if known else []
 
     async def revision(self, model: str) -> str:
         """A cheap token that changes when the model's files do."""
@@ -108,7 +107,7 @@ class Library:
         return await self._texts.get(model, copy.revision, read)
 
     async def describe(self, model: str) -> Described:
-        """Reads headers, and fetches no weights."""
+        """From the headers alone."""
         holding = await self._catalog.current(model)
         fingerprint = holding.revision
         if len(self._view.nodes) > 1:  # Alone, there is nothing to mix with: spare the hashing.
@@ -118,7 +117,7 @@ class Library:
         dtype = _dtype(list(self._view.nodes.values()), card.quantized)
         if (kind := await self.kind(model)).generates:
             profile = await self._profiles.get(
-                (model, dtype), fingerprint, lambda: self._backend.profile(folder, dtype)
+                (model, dtype), fingerprint, lambda: self._profile(holding, folder, dtype)
             )
         else:
             profile = await self._on_disk(whole_profile, folder, holding.names, dtype)
@@ -179,6 +178,21 @@ class Library:
         await self._view.membership.refresh()
         return sum(freed)
 
+    async def _profile(self, holding: Holding, folder: Path, dtype: Dtype | None) -> ModelProfile:
+        try:
+            return await self._backend.profile(folder, dtype)
+        except Failure:
+            if not isinstance(holding, Entry):
+                raise
+            tensors = await self._on_disk(holding.tensors)
+            read = await self._backend.executor.run(self._read_in_building, folder)
+            wanted = {piece for tensor in read for piece in tensors.get(tensor, ())}
+            if not 0 < size_of(wanted) <= MAX_BYTES_BEFORE_PLACEMENT:
+                raise
+        may_download = self._catalog.may_download(holding.model)
+        await self._supply.fill(holding, wanted, may_download=may_download)
+        return await self._backend.profile(folder, dtype)
+
     def _outliving(self, memo: Memo[T], model: str) -> T | None:
         """A loaded model is served on while its folder is gone or is being rewritten."""
         chosen = self._catalog.chosen(model)
@@ -186,7 +200,7 @@ class Library:
         return memo.last(model) if gone and self._view.placements(model) else None
 
     async def _for_loaders(self, holding: Holding) -> Path:
-        if self._config.trust_remote_code:
+        if self._config.trust_remote_code and not isinstance(holding, Entry):
             return holding.path
         view = self._holdings.store.without_code
         return await self._on_disk(view, holding.path, holding.names, holding.revision)
@@ -203,6 +217,11 @@ class Library:
                 f"for {format_size(budget)} ({budget} bytes). Raise --memory, or use a smaller one."
             )
             raise Failure(Kind.CANNOT_FIT, message, "model", "insufficient_memory")
+
+    def _read_in_building(self, folder: Path) -> set[tuple[str, str]]:
+        from inference.backend.origins import tensors_read_in_building
+
+        return tensors_read_in_building(folder, trust_remote_code=self._config.trust_remote_code)
 
     def _trace(self, folder: Path, shard: Shard) -> set[tuple[str, str]]:
         from inference.backend.origins import unneeded_tensors

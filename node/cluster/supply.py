@@ -30,11 +30,11 @@ LANES = 4  # Requests in flight for one model.
 class Fetch:
     """The state of one model's transfer."""
 
-    def __init__(self, entry: Entry, total: int, missing: int, may_download: bool) -> None:
+    def __init__(self, entry: Entry, total: int, missing: set[Piece], may_download: bool) -> None:
         self.entry, self.may_download = entry, may_download
-        self.total, self.missing = total, missing
+        self.total, self.missing, self.queue = total, size_of(missing), iter(runs(missing))
         self.failed: dict[str, Failure] = {}  # By node. These are not asked again.
-        self._began = time.monotonic(), missing
+        self._began = time.monotonic(), self.missing
 
     def progress(self) -> Transfer:
         began, at_first = self._began
@@ -86,31 +86,27 @@ class Supply:
         """Return the bytes fetched, once all of `wanted` is on disk and matches its checksums."""
         sound = await together(*(self._on_disk(_sound, entry, run) for run in _lanes(wanted)))
         missing = set(wanted).difference(*sound)
-        if not missing:
-            return 0
-        size = size_of(missing)
-        others = sum(fetch.missing for fetch in self._fetches if fetch.entry.root != entry.root)
+        if missing:
+            await self._transfer(Fetch(entry, size_of(wanted), missing, may_download))
+        await self._on_disk(self._store.prune, entry)
+        await self._holdings.rescan()
+        return size_of(missing)
+
+    async def _transfer(self, fetch: Fetch) -> None:
+        entry, size = fetch.entry, fetch.missing
+        others = sum(other.missing for other in self._fetches if other.entry.root != entry.root)
         await self._on_disk(self._store.check_room, entry.model, size + others)
         log.info("Fetching %s of %r", format_size(size), entry.model)
-        fetch, queue = Fetch(entry, size_of(wanted), size, may_download), iter(runs(missing))
         with self._announced(fetch):
-            await together(*(self._lane(fetch, queue) for _ in range(LANES)))
-
-        def superseded(other: Entry) -> bool:
-            return other.model == entry.model and other.root != entry.root and not other.pulled
-
-        await self._on_disk(self._store.remove, superseded)
-        await self._holdings.rescan()
-        return size
+            await together(*(self._lane(fetch) for _ in range(LANES)))
 
     async def _add(self, outline: Outline) -> Entry:
-        await self._on_disk(self._store.find, outline.edition)  # Clears a damaged one away.
         entry = await self._on_disk(self._store.add, outline)
         await self._holdings.rescan()
         return entry
 
-    async def _lane(self, fetch: Fetch, queue: Iterator[list[Piece]]) -> None:
-        for run in queue:
+    async def _lane(self, fetch: Fetch) -> None:
+        for run in fetch.queue:
             # A pull and a load, or two nodes in one home, may be after the same pieces.
             async with self._turns.setdefault(run[0], asyncio.Lock()):
                 arrived = await self._on_disk(_sound, fetch.entry, [run])

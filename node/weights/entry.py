@@ -39,21 +39,27 @@ class Entry:
         self.revision = self.fingerprint = self.edition.fingerprint
 
     @staticmethod
-    def draft(root: Path, outline: Outline) -> None:
-        """Write an entry with no pieces yet."""
+    def draft(root: Path, outline: Outline, donor: "Entry | None") -> None:
+        """Write an entry with no pieces yet, or with those of a `donor` of the same weights."""
         names = [file.name for file in outline.files]
         if set(names) != {*files.small_files(names), *filter(files.is_weights, names)}:
             raise files.unusable("It lists a file that is no part of a model.")
+        root.mkdir()
         size = size_of({piece for parts in tensors_of(outline.files).values() for piece in parts})
         for file in outline.files:
-            _create(root / "files" / file.name, file.head, file.size)
+            path = root / "files" / file.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if donor and files.is_weights(file.name):
+                path.hardlink_to(donor.path / file.name)
+            else:
+                _create(path, file.head, file.size)
         manifest = vars(outline.edition) | {
             "modified": outline.modified,
             "size": size,
             "files": {file.name: _signature(file) for file in outline.files},
         }
         _create(root / "manifest.json", json.dumps(manifest).encode())
-        _create(root / "journal", b"")
+        _create(root / "journal", donor._journal.read_bytes() if donor else b"")
 
     @property
     def copy(self) -> Copy:
@@ -126,7 +132,6 @@ def _signature(file: File) -> list[object]:
 
 
 def _create(path: Path, head: bytes, size: int = 0) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         file.write(head)
         file.truncate(max(size, len(head)))

@@ -108,7 +108,9 @@ class Folder:
             return remembered(_digest(_identity(self._stats[name])), compute)
 
         with ThreadPoolExecutor(HASHING_THREADS) as pool:
-            return f"sha-{_digest(self.names, list(pool.map(of_file, self.names)))}"
+            hashes = dict(zip(self.names, pool.map(of_file, self.names), strict=True))
+        weights = [(name, digest) for name, digest in hashes.items() if files.is_weights(name)]
+        return Edition.hashed(self.model, _digest(weights), _digest(hashes)).fingerprint
 
     def _check_unchanged(self, *names: str) -> None:
         if any(_identity((self.path / n).stat()) != _identity(self._stats[n]) for n in names):

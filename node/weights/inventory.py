@@ -49,8 +49,8 @@ class Inventory:
 def preferred(copies: Iterable[Copy]) -> Copy | None:
     """A user's folder before a download, the whole before a part, and then the newest."""
 
-    def rank(copy: Copy) -> tuple[bool, int, float, str]:
+    def rank(copy: Copy) -> tuple[bool, bool, int, float, str]:
         share = ("none", "part", "whole").index(copy.share)
-        return copy.place == "model-dir", share, copy.modified, copy.revision
+        return copy.place == "model-dir", copy.may_be_completed, share, copy.modified, copy.revision
 
     return max(copies, key=rank, default=None)

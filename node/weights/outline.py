@@ -25,6 +25,14 @@ class Edition:
     def on_hub(cls, repo: str, commit: str) -> "Edition":
         return cls(repo, _HUB + commit)
 
+    @classmethod
+    def hashed(cls, model: str, of_weights: str, of_all: str) -> "Edition":
+        return cls(model, f"sha-{of_weights}+{of_all}")
+
+    def has_weights_of(self, other: "Edition") -> bool:
+        """As after an edit to the config or the chat template."""
+        return self.fingerprint.partition("+")[0] == other.fingerprint.partition("+")[0]
+
     @property
     def commit(self) -> str | None:
         """Given if the Hub has these files."""

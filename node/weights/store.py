@@ -16,7 +16,8 @@ from pathlib import Path
 from inference.failure import Failure, Kind
 from node.config import format_size
 from node.weights.entry import Damaged, Entry
-from node.weights.outline import Edition, Outline
+from node.weights.files import unusable
+from node.weights.outline import Edition, Outline, summarize
 from node.weights.pieces import checksum
 
 FORMAT = "v1"
@@ -55,10 +56,19 @@ class Store:
         return entry
 
     def add(self, outline: Outline) -> Entry:
-        root = self._root_of(outline.edition)
-        self.check_room(outline.edition.model, sum(len(file.head) for file in outline.files))
-        self._make(root, lambda draft: Entry.draft(draft, outline))
+        edition, root = outline.edition, self._root_of(outline.edition)
+        if entry := self.find(edition):
+            return entry
+        self.check_room(edition.model, sum(len(file.head) for file in outline.files))
+        others = [e for e in self.entries() if e.model == edition.model and e.root != root]
+        alike = (self.find(e.edition) for e in others if e.edition.has_weights_of(edition))
+        donor = max(filter(None, alike), key=lambda e: len(e.recorded()), default=None)
+        self._make(root, lambda draft: Entry.draft(draft, outline, donor))
         return Entry(root)
+
+    def prune(self, entry: Entry) -> None:
+        """Delete the model's other editions, but for those that were pulled."""
+        self.remove(lambda e: e.model == entry.model and e.root != entry.root and not e.pulled)
 
     def remove(self, unwanted: Callable[[Entry], bool]) -> int:
         """Returns the bytes freed."""
@@ -87,8 +97,13 @@ class Store:
 
         Some ignore trust_remote_code=False, and an auto_map can name code in another repo.
         """
+        if summarize(folder, names).config.get("model_file"):
+            raise unusable(
+                "It brings code of its own, which runs only with --trust-remote-code, and only on "
+                "nodes that have its folder in a --model-dir."
+            )
         configs = {n: _without_auto_map(folder / n) for n in names if n.endswith("config.json")}
-        if not any(configs.values()) and not any(folder.glob("*.py")):
+        if not any(configs.values()) and not any(folder.rglob("*.py")):
             return folder
 
         def fill(draft: Path) -> None:
@@ -105,7 +120,10 @@ class Store:
         return view
 
     def sweep(self) -> None:
-        """Delete what killed processes left."""
+        """Delete what killed processes left, and views of models that are gone."""
+        for view in self._root.glob("views/*"):
+            if not all(link.exists() for link in view.rglob("*")):
+                self._delete(view)
         for left in self._scratch.glob("*"):
             with suppress(FileNotFoundError):
                 if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
