@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from inference.request import ToolCall
+
 
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    CALLS = "tool_calls"
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Token:
     id: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()
+    error: str | None = None  # The grammar has failed, and this token only ends the sequence.
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,25 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Reasoning:
+    choice: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Called:
+    """Always a whole call."""
+
+    choice: int
+    call: ToolCall
+
+
+@dataclass(frozen=True)
 class Finished:
     choice: int
     finish: Finish
     stop_string: str | None = None
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,4 +76,4 @@ class Usage:
     tokens_per_second: float
 
 
-Event = Text | Finished | Usage
+Event = Text | Reasoning | Called | Finished | Usage

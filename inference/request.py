@@ -1,7 +1,9 @@
 """What a client asks for, in no dialect's terms, and the journal that the head works from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
+
+from inference.images import PlacedImage
 
 Tokens = tuple[int, ...]
 Schema = dict[str, Any]
@@ -92,6 +94,14 @@ class Request:
     tool_choice: ToolChoice = ToolChoice()
     schema: Schema | None = None  # That the reply must fit.
 
+    def offered(self, prompt: Prompt) -> Prompt:
+        """With only the tools that may be called."""
+        if not isinstance(prompt, Chat):
+            return prompt
+        mode, names = self.tool_choice.mode, self.tool_choice.names
+        tools = (tool for tool in prompt.tools if not names or tool.name in names)
+        return replace(prompt, tools=() if mode == "none" else tuple(tools))
+
 
 @dataclass(frozen=True)
 class Journal:
@@ -107,3 +117,4 @@ class Journal:
     score_prompt: bool = False
     reply: Tokens = ()
     grammar: str | None = None  # In llguidance's Lark, for the whole reply.
+    images: tuple[PlacedImage, ...] = ()

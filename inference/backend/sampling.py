@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from inference.backend.constraint import Constraint
 from inference.events import Token
 from inference.request import Journal, Sampling
 
@@ -19,9 +20,12 @@ COLDEST = 1e-5  # Below this a temperature is greedy; dividing by it could overf
 
 
 class Sampler:
-    """One sequence's sampling state. It stays on the device, so no step waits to read it."""
+    """One sequence's sampling state. It stays on the device: only a grammar reads a token."""
 
-    def __init__(self, journal: Journal, vocabulary: int) -> None:
+    def __init__(
+        self, journal: Journal, vocabulary: int, constraint: Constraint | None = None
+    ) -> None:
+        self.constraint = constraint
         self.journal, settings = journal, journal.sampling
         self.last: tuple[mx.array, int] | None = None  # A step's tokens, and our row in them.
         self._bias: mx.array | None = None
@@ -37,7 +41,7 @@ class Sampler:
 
     @property
     def adjusts(self) -> bool:
-        return self._bias is not None or self._counts is not None
+        return any(rule is not None for rule in (self._bias, self._counts, self.constraint))
 
     def adjust(self, logits: mx.array) -> mx.array:
         """Repetition counts the prompt too, as in transformers; the others, as at OpenAI, don't."""
@@ -48,6 +52,10 @@ class Sampler:
             logits = mx.where(in_reply | self._in_prompt, damped, logits)
             logits -= self._counts * settings.frequency_penalty
             logits -= in_reply * settings.presence_penalty
+        if self.constraint:
+            # The last step is under way or done. Indexing in MLX would queue behind this one.
+            last = int(np.asarray(self.last[0])[self.last[1]]) if self.last else None
+            logits = mx.where(mx.array(self.constraint.allowed(last)), logits, -math.inf)
         return logits if self._bias is None else logits + self._bias
 
     def accept(self, tokens: mx.array, row: int) -> None:

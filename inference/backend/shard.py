@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import mlx.core as mx
 
 from inference.backend.anatomy import Anatomy
+from inference.backend.constraint import Constraint
 from inference.backend.forward import Forward, Section
 from inference.backend.parcels import Inlet, Parcel
 from inference.backend.runner import Runner
@@ -56,10 +58,10 @@ class _Flight:
 
 class ModelShard:
     def __init__(
-        self, section: Section, anatomy: Anatomy, tokenizer: Callable[[], Tokenizer] | None = None
+        self, section: Section, anatomy: Anatomy, tokenizer: Callable[[], Tokenizer]
     ) -> None:
         """`tokenizer` loads the model's, which only a grammar needs."""
-        self._tokenizer = tokenizer
+        self._tokenizer = cache(tokenizer)
         self.vocabulary, self.batches = anatomy.vocabulary, anatomy.batches
         self._is_whole = section.is_whole
         self._runner = Runner(section, builds_ahead=anatomy.lazy)
@@ -138,7 +140,8 @@ class ModelShard:
         step, hidden = flight.step, b""
         for row, journal in zip(step.rows, journals, strict=True):
             if row.sequence not in self._samplers:
-                self._samplers[row.sequence] = Sampler(journal, self.vocabulary)
+                self._runner.admit(row.sequence, journal)
+                self._samplers[row.sequence] = self._sampler(journal)
             flight.samplers.append(self._samplers[row.sequence])
         tokens = last_tokens(flight.samplers, [row.tokens for row in step.rows])
         if not self._is_whole:
@@ -147,6 +150,11 @@ class ModelShard:
             flight.picks = _pick(step, logits, flight.samplers)
             flight.picks.launch()
         return hidden
+
+    def _sampler(self, journal: Journal) -> Sampler:
+        size = self.vocabulary
+        constraint = Constraint(journal, size, self._tokenizer) if journal.grammar else None
+        return Sampler(journal, size, constraint)
 
 
 def _pick(step: Step, logits: mx.array, samplers: list[Sampler]) -> Picks:
@@ -164,4 +172,9 @@ def _read(step: Step, picks: Picks, samplers: list[Sampler]) -> list[list[Token]
     wanted = [sampler.journal.alternatives for sampler in samplers]
     if step.work is Work.SCORE:
         return [picks.read(wanted * len(step.rows[0].tokens))]
-    return [[token] for token in picks.read(wanted)]
+    rows = zip(picks.read(wanted), samplers, strict=True)
+    return [[_with_error(token, sampler.constraint)] for token, sampler in rows]
+
+
+def _with_error(token: Token, constraint: Constraint | None) -> Token:
+    return replace(token, error=constraint.error) if constraint and constraint.error else token

@@ -1,13 +1,33 @@
 """From a request to one journal for each choice, refusing what the model cannot take."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from inference.failure import Failure, Kind
+from inference.images import PlacedImage
 from inference.request import Chat, Journal, Prompt, Request, Sampling, Tokens
 from inference.text.card import ModelCard
+from inference.text.grammar import Grammar, needs_grammar
+from inference.text.history import without_old_images
+from inference.text.markup import Markup
+from inference.text.parser import State, state_after
 from inference.text.tokenizer import Tokenizer
+
+SLICE = 2**16  # Characters counted at a time.
+
+
+class ContextOverflow(Failure):
+    """Worded as OpenAI does, since agents compact their history when they read that."""
+
+    def __init__(self, tokens: int, context: int, param: str) -> None:
+        message = (
+            f"This model's maximum context length is {context} tokens. However, your {param} "
+            f"resulted in {tokens} tokens. Please reduce the length of the {param}."
+        )
+        super().__init__(Kind.INVALID, message, param, "context_length_exceeded")
+        self.tokens, self.context = tokens, context
 
 
 @dataclass(frozen=True)
@@ -21,30 +41,33 @@ class TextModel:
         sampling = Sampling(**(self.card.sampling | request.sampling))
         self.check_ids(sampling.logit_bias, "logit_bias")
         context = min(self.card.context, request.context or self.card.context)
-        prompts = [self._fitting(prompt, request, context) for prompt in request.prompts]
         wanted = self.card.max_tokens if request.max_tokens is None else request.max_tokens
-        longest = context if wanted is None else wanted
-        return [
-            Journal(
-                prompt,
-                max_tokens=min(longest, context - len(prompt)),
+        journals: list[Journal] = []
+        for prompt in request.prompts:
+            tokens, images = self._fitting(request.offered(prompt), request, context)
+            journal = Journal(
+                tokens,
+                max_tokens=min(context if wanted is None else wanted, context - len(tokens)),
                 sampling=sampling,
                 seed=seed,
-                choice=choice,
-                end_tokens=tuple({*self.card.end_tokens, *self.tokenizer.end_tokens}),
+                end_tokens=self._end_tokens,
                 alternatives=request.logprobs or 0,
                 score_prompt=request.echo and request.logprobs is not None,
+                grammar=self._grammar(request, request.offered(prompt), tokens),
+                images=images,
             )
-            for prompt in prompts
-            for choice in range(request.n)
-        ]
+            journals += (replace(journal, choice=choice) for choice in range(request.n))
+        return journals
 
     def encode(self, prompt: Prompt, arguments: Mapping[str, Any] | None = None) -> Tokens:
-        if isinstance(prompt, Chat):
-            if any(message.images for message in prompt.messages):
-                raise Failure(Kind.INVALID, "messages: this model reads no images.", "messages")
-            return self.tokenizer.encode_chat(prompt, arguments or {})
-        return self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        return self._encode(prompt, arguments or {}, None)[0]
+
+    def count(self, chat: Chat, arguments: Mapping[str, Any]) -> int:
+        """Exact near the context; far past it, an estimate."""
+        try:
+            return len(self._encode(chat, arguments, 2 * self.card.context)[0])
+        except ContextOverflow as overflow:
+            return overflow.tokens
 
     def check_ids(self, tokens: Collection[int], param: str) -> None:
         size = self.card.vocabulary or self.tokenizer.size
@@ -52,16 +75,61 @@ class TextModel:
             message = f"{param}: {bad} is not a token of this model, whose ids are 0 to {size - 1}."
             raise Failure(Kind.INVALID, message, param)
 
-    def _fitting(self, prompt: Prompt, request: Request, context: int) -> Tokens:
+    @property
+    def _end_tokens(self) -> Tokens:
+        return tuple(sorted({*self.card.end_tokens, *self.tokenizer.end_tokens}))
+
+    def _fitting(
+        self, prompt: Prompt, request: Request, context: int
+    ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
-        tokens = self.encode(prompt, request.template_arguments)
+        tokens, images = self._encode(prompt, request.template_arguments, context)
         if not tokens:
             raise Failure(Kind.INVALID, f"{param}: must have at least one token.", param)
         if len(tokens) >= context:
-            message = (
-                f"This model's maximum context length is {context} tokens, reply "
-                f"included. The {param} came to {len(tokens)} tokens; send fewer."
-            )
-            raise Failure(Kind.INVALID, message, param, "context_length_exceeded")
+            raise ContextOverflow(len(tokens), context, param)
         self.check_ids(tokens, param)
-        return tokens
+        return tokens, images
+
+    def _encode(
+        self, prompt: Prompt, arguments: Mapping[str, Any], context: int | None
+    ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
+        if isinstance(prompt, tuple):
+            return prompt, ()
+        if isinstance(prompt, str):
+            self._refuse_huge(prompt, context, "prompt")
+            return self.tokenizer.encode(prompt), ()
+        eyes, encode = self.tokenizer.eyes, partial(self.tokenizer.encode, add_special_tokens=False)
+        if not eyes:
+            prompt = replace(prompt, messages=tuple(without_old_images(prompt.messages)))
+            if any(message.images for message in prompt.messages):
+                raise Failure(Kind.INVALID, "messages: this model takes no images.", "messages")
+        text, images = self.tokenizer.render(prompt, arguments)
+        self._refuse_huge(text, context, "messages")
+        return eyes.encode(text, images, encode) if eyes and images else (encode(text), ())
+
+    def _refuse_huge(self, text: str, context: int | None, param: str) -> None:
+        """Having tokenized little more than the context holds."""
+        if context is None or len(text) <= max(SLICE, 6 * context):
+            return
+        tokens = 0
+        for end in range(SLICE, len(text), SLICE):
+            tokens += len(self.tokenizer.encode(text[end - SLICE : end]))
+            if tokens > 1.1 * context:  # A cut may add a token or two.
+                raise ContextOverflow(tokens * len(text) // end, context, param)
+
+    def _grammar(self, request: Request, prompt: Prompt, tokens: Tokens) -> str | None:
+        is_chat = isinstance(prompt, Chat)
+        tools = prompt.tools if isinstance(prompt, Chat) else ()
+        if not needs_grammar(request, tools):
+            return None
+        markup = self.tokenizer.markup if is_chat else Markup()
+        ending = self.tokenizer.ending(tokens) if is_chat else ""
+        closed = not markup.harmony and ending.rstrip().endswith(markup.think_end)
+        guide = self.tokenizer.guide(self._end_tokens, self.card.vocabulary or 0)
+        return Grammar(self.tokenizer, markup, guide).write(
+            request,
+            tools,
+            thinking=state_after(ending, markup) is State.REASONING,
+            may_think=markup.thinks and not closed,
+        )

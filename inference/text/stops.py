@@ -18,7 +18,7 @@ class StopScanner:
             _, at, self.found = min(hits)
             self._held = ""
             return text[:at]
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -27,6 +27,6 @@ class StopScanner:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     starts = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((start for start in starts if stop.startswith(text[start:])), len(text))

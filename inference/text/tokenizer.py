@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-from jinja2 import TemplateError
-
+from inference.eyes import Eyes
 from inference.failure import Failure, Kind
 from inference.request import Chat, Tokens
+from inference.text.markup import Markup
+from inference.text.template import Template
 
 REPLACEMENT = "\ufffd"
 
@@ -19,31 +22,70 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, wrapped: Any) -> None:
+    def __init__(self, wrapped: Any, markup: Markup) -> None:
         """`wrapped` is mlx-lm's TokenizerWrapper."""
-        self._wrapped = wrapped
+        self._wrapped, self.markup = wrapped, markup
+        self.eyes: Eyes | None = None  # Set for a vision model, before any use.
         self.size: int = len(wrapped)
+        self.added: dict[str, int] = wrapped.get_added_vocab()
         self.end_tokens: Tokens = tuple(wrapped.eos_token_ids)
+        if markup.harmony and markup.call_end in self.added:
+            self.end_tokens += (self.added[markup.call_end],)
         self._anchor = self.encode("a", add_special_tokens=False)
+        self._guides: dict[tuple[Tokens, int], Any] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> Tokens:
         return tuple(self._wrapped.encode(text, add_special_tokens=add_special_tokens))
 
-    def encode_chat(self, chat: Chat, arguments: Mapping[str, Any]) -> Tokens:
-        if not self._wrapped.has_chat_template:
+    def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
+        """The prompt's text, and its images in order."""
+        source = self._wrapped.chat_template
+        if "enable_thinking" in arguments and source and "enable_thinking" not in str(source):
+            arguments = {"thinking": arguments["enable_thinking"], **arguments}  # DeepSeek's name.
+        if not chat.continues:
+            return self._template.render(chat, arguments)
+        *earlier, begun = chat.messages
+        text, images = self._template.render(replace(chat, messages=tuple(earlier)), arguments)
+        if text.rstrip().endswith(self.markup.think_start):
+            text += self.markup.think_end
+        return text + self.markup.answer_start + begun.content, images
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._wrapped.has_chat_template or (self.eyes and self.eyes.template))
+
+    @cached_property
+    def _template(self) -> Template:
+        if not self.has_template:
             message = "This model has no chat template. Send it text at /v1/completions."
             raise Failure(Kind.INVALID, message, "model")
-        try:
-            text = self._wrapped.apply_chat_template(
-                [{"role": m.role, "content": m.content} for m in chat.messages],
-                add_generation_prompt=True,
-                tokenize=False,
-                **arguments,
-            )
-        except TemplateError as error:
-            message = f"The model's chat template refuses these messages: {error}"
-            raise Failure(Kind.INVALID, message, "messages") from error
-        return self.encode(text, add_special_tokens=False)
+        apply, eyes = self._wrapped.apply_chat_template, self.eyes
+        if eyes and eyes.template:
+            apply = partial(apply, chat_template=eyes.template)
+        return Template(apply, self.markup, needs_parts=bool(eyes and eyes.needs_parts))
+
+    def guide(self, end_tokens: Tokens, vocabulary: int) -> Any:
+        """llguidance's view of the vocabulary, which takes about a second to build."""
+        from llguidance.hf import from_tokenizer  # It imports transformers, which is slow.
+
+        key = end_tokens, size = end_tokens, max(vocabulary, self.size)
+        if key not in self._guides:
+            try:
+                inner = self._wrapped._tokenizer
+                self._guides[key] = from_tokenizer(inner, size, list(end_tokens) or None)
+            except ValueError as error:
+                message = f"This model's tokenizer cannot follow a schema or force a call: {error}."
+                raise Failure(Kind.INVALID, message, "model") from error
+        return self._guides[key]
+
+    def split_at_added(self, text: str) -> list[str]:
+        present = sorted((name for name in self.added if name in text), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+        return list(filter(None, parts))
+
+    def ending(self, prompt: Tokens) -> str:
+        """Enough of a prompt to hold the marker that it may end with."""
+        return self.decode(prompt[-40:])
 
     def decode(self, tokens: Sequence[int]) -> str:
         # Models pad their vocabularies with ids that spell nothing.

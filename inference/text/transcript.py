@@ -2,9 +2,21 @@
 
 from dataclasses import replace
 
-from inference.events import Event, Finish, Finished, Logprob, Progress, Text, Token
-from inference.request import Chat, Journal, Request
+from inference.events import (
+    Called,
+    Event,
+    Finish,
+    Finished,
+    Logprob,
+    Progress,
+    Reasoning,
+    Text,
+    Token,
+)
+from inference.failure import Failure, Kind
+from inference.request import Chat, Journal, Request, ToolCall
 from inference.text.detokenizer import Detokenizer
+from inference.text.parser import Piece, ReplyParser, State, state_after
 from inference.text.stops import StopScanner
 from inference.text.tokenizer import Tokenizer
 
@@ -14,15 +26,24 @@ class Transcript:
         self, index: int, journal: Journal, request: Request, tokenizer: Tokenizer
     ) -> None:
         self._index, self._journal, self._tokenizer = index, journal, tokenizer
-        self._prompt = request.prompts[index // request.n]
+        self._prompt = prompt = request.offered(request.prompts[index // request.n])
+        self._parser: ReplyParser | None = None
         # A chat's reply is a text of its own; a completion goes on from its prompt.
-        after = () if isinstance(self._prompt, Chat) else journal.prompt
-        self._detokenizer = Detokenizer(tokenizer.decode, after)
+        goes_on = not isinstance(prompt, Chat) or prompt.continues
+        self._detokenizer = Detokenizer(tokenizer.decode, journal.prompt if goes_on else ())
+        if isinstance(prompt, Chat):
+            markup, ending = tokenizer.markup, tokenizer.ending(journal.prompt)
+            state = State.CONTENT if goes_on else state_after(ending, markup)
+            is_json = request.schema is not None
+            self._parser = ReplyParser(markup, state, prompt.tools, is_json=is_json)
         self._stops = StopScanner(request.stop)
+        self._one_call_only = not request.tool_choice.parallel
         self._wants_logprobs = request.logprobs is not None
         self._echo_due = request.echo
         self._scores: list[Token] = []
         self._logprobs: list[Logprob] = []  # Of tokens whose text is still held back.
+        self._has_called = False
+        self._reasoning_tokens = 0
         self.reply: list[int] = []
         self.finished = False
 
@@ -37,29 +58,68 @@ class Transcript:
         events: list[Event] = []
         if self._echo_due and (progress.tokens or progress.finish):
             events.append(self._echo())
-        text = ""
         for token in progress.tokens:
-            text += self._take(token)
-            if self._stops.found:
+            self._tell(self._take(token), events)
+            if self._has_enough:
                 break
-        if progress.finish and not self._stops.found:
-            text += self._stops.feed(self._detokenizer.flush()) + self._stops.flush()
-        finish = Finish.STOP if self._stops.found else progress.finish
-        if text or (finish and self._logprobs):
-            events.append(Text(self._index, text, tuple(self._logprobs)))
-            self._logprobs.clear()
+        finish = Finish.STOP if self._has_enough else progress.finish
         if finish:
-            self.finished = True
-            events.append(Finished(self._index, finish, self._stops.found))
+            self._finish(finish, events)
         return events
 
-    def _take(self, token: Token) -> str:
+    @property
+    def _has_enough(self) -> bool:
+        return bool(self._stops.found) or (self._has_called and self._one_call_only)
+
+    def _take(self, token: Token) -> list[Piece]:
+        if token.error:
+            message = f"The reply cannot be held to its schema: {token.error}. Simplify the schema."
+            raise Failure(Kind.INVALID, message, code="unsupported_schema")
         self.reply.append(token.id)
         if token.id in self._journal.end_tokens:
-            return ""
-        if self._wants_logprobs:
+            return []
+        if self._parser and self._parser.state is State.REASONING:
+            self._reasoning_tokens += 1
+        elif self._wants_logprobs:
             self._logprobs.append(self._logprob(token))
-        return self._stops.feed(self._detokenizer.feed(token.id))
+        return self._sorted(self._detokenizer.feed(token.id))
+
+    def _sorted(self, text: str) -> list[Piece]:
+        return self._parser.feed(text) if self._parser else [(State.CONTENT, text)]
+
+    def _tell(self, pieces: list[Piece], events: list[Event]) -> None:
+        """Stop strings apply to content alone."""
+        for piece in pieces:
+            if self._has_enough:
+                return
+            if isinstance(piece, ToolCall):
+                self._say(self._stops.flush(), events)
+                self._has_called = True
+                events.append(Called(self._index, piece))
+            elif piece[0] is State.CONTENT:
+                self._say(self._stops.feed(piece[1]), events)
+            elif piece[1]:
+                events.append(Reasoning(self._index, piece[1]))
+
+    def _say(self, text: str, events: list[Event], *, last: bool = False) -> None:
+        if text or (last and self._logprobs):
+            said = Text(self._index, text, tuple(self._logprobs))
+            self._logprobs.clear()
+            # Tokens that came together leave together, so a slow reader gets fewer events.
+            if events and isinstance(before := events[-1], Text):
+                events.pop()
+                said = Text(self._index, before.text + text, before.logprobs + said.logprobs)
+            events.append(said)
+
+    def _finish(self, finish: Finish, events: list[Event]) -> None:
+        self._tell(self._sorted(self._detokenizer.flush()), events)
+        if self._parser:
+            self._tell(self._parser.finish(cut=finish is Finish.LENGTH), events)
+        self._say(self._stops.flush(), events, last=True)
+        if self._has_enough or finish is Finish.STOP:
+            finish = Finish.CALLS if self._has_called else Finish.STOP
+        self.finished = True
+        events.append(Finished(self._index, finish, self._stops.found, self._reasoning_tokens))
 
     def _echo(self) -> Text:
         self._echo_due = False

@@ -9,12 +9,17 @@ from aiohttp.typedefs import Handler
 
 from inference.failure import Failure, Kind, as_failure
 from node.cluster.services import Services
+from node.dialects.anthropic import messages as anthropic
 from node.dialects.base import STATUS, Json
-from node.dialects.openai.common import error_body
+from node.dialects.fields import MAX_DEPTH, too_deep, whole_characters
+from node.dialects.ollama import generation as ollama
+from node.dialects.openai import common as openai
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 64 * 2**20
+MAX_VALUES = 2**21  # Parsed, a value takes many times its bytes.
+RETRY_SECONDS = 2
 SERVICES = web.AppKey("services", Services)
 
 
@@ -27,15 +32,18 @@ async def read_json(request: web.Request) -> Json:
 
 def _parse(body: bytes) -> Json:
     try:
+        if body.count(b",") + body.count(b"[") + body.count(b"{") > MAX_VALUES:
+            raise Failure(Kind.TOO_LARGE, f"The body may have {MAX_VALUES} commas and brackets.")
         data = json.loads(body)
-        # Half a surrogate pair, left by a client that cut a string, is no text to a tokenizer.
-        whole = json.dumps(data, ensure_ascii=False).encode("utf-16", "surrogatepass")
-        data = json.loads(whole.decode("utf-16", "replace"))
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise _too_deep() from error
+    except ValueError as error:
         raise Failure(Kind.INVALID, f"The body is not valid JSON: {error}.") from error
     if not isinstance(data, dict):
         raise Failure(Kind.INVALID, "The body must be a JSON object.")
-    return data
+    if too_deep(data):
+        raise _too_deep()
+    return whole_characters(data)
 
 
 @web.middleware
@@ -54,7 +62,22 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
             log.exception("%s %r failed", request.method, request.path)
         failure = as_failure(error)
     headers = {"WWW-Authenticate": "Bearer"} if failure.kind is Kind.UNAUTHORIZED else {}
-    return web.json_response(error_body(failure), status=STATUS[failure.kind], headers=headers)
+    if failure.kind is Kind.BUSY:
+        headers["Retry-After"] = str(RETRY_SECONDS)
+    body = _error_body(request, failure)
+    return web.json_response(body, status=STATUS[failure.kind], headers=headers)
+
+
+def _error_body(request: web.Request, failure: Failure) -> Json:
+    if request.path.startswith("/api/"):
+        return ollama.error_body(failure)
+    if request.path.startswith("/v1/messages") or "anthropic-version" in request.headers:
+        return anthropic.error_body(failure)
+    return openai.error_body(failure)
+
+
+def _too_deep() -> Failure:
+    return Failure(Kind.INVALID, f"The body's JSON may be nested {MAX_DEPTH} deep at most.")
 
 
 def _too_large() -> Failure:

@@ -1,14 +1,16 @@
 """What every dialect has in common."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from inference.events import Event
+from inference.events import Called, Event, Logprob, Reasoning, Text
 from inference.failure import Failure, Kind
-from inference.request import Request
+from inference.request import Request, ToolCall
 
 Json = dict[str, Any]
 B = TypeVar("B", bound="Body")
@@ -20,6 +22,7 @@ STATUS = {
     Kind.NOT_FOUND: 404,
     Kind.WRONG_METHOD: 405,
     Kind.TOO_LARGE: 413,
+    Kind.BUSY: 429,
     Kind.INTERNAL: 500,
     Kind.UNAVAILABLE: 503,
     Kind.LOST: 503,
@@ -43,10 +46,35 @@ class Body(BaseModel):
             return cls.model_validate(data)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
-            field = ".".join(str(part)[:60] for part in first["loc"])
+            name = ".".join(str(part)[:60] for part in first["loc"])
             reason = first["msg"].removeprefix("Value error, ")
-            message = f"{field}: {reason}." if field else f"{reason}."
-            raise Failure(Kind.INVALID, message, field or None) from error
+            message = f"{name}: {reason}." if name else f"{reason}."
+            raise Failure(Kind.INVALID, message, name or None) from error
+
+
+@dataclass
+class Said:
+    """What some events of one choice come to."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+
+    def add(self, event: Event) -> "Said":
+        match event:
+            case Text():
+                self.text += event.text
+                self.logprobs += event.logprobs
+            case Reasoning():
+                self.reasoning += event.text
+            case Called():
+                self.calls.append(event.call)
+        return self
+
+
+def named_frame(kind: str, /, **fields: object) -> str:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
 
 
 class Exchange(ABC):
@@ -56,7 +84,9 @@ class Exchange(ABC):
 
     def __init__(self, request: Request, streams: bool) -> None:
         self.request, self.streams = request, streams
-        self.model = ""  # The id that the request resolved to, set before anything is written.
+        # Set once the request has been checked, which only a slow download lets a stream precede.
+        self.model, self.prompt_tokens = request.model or "", 0
+        self.keep_seconds: float | None = None  # How long the model is to stay loaded afterwards.
 
     @abstractmethod
     def whole(self, events: Iterable[Event]) -> Json: ...
@@ -66,6 +96,14 @@ class Exchange(ABC):
 
     @abstractmethod
     def frames(self, event: Event) -> str: ...
+
+    @abstractmethod
+    def keep_alive(self) -> str:
+        """A real event that says nothing. Some clients' timers ignore comments."""
+
+    def streams_refusal(self, failure: Failure) -> bool:
+        """Whether to begin a stream only to end it with `failure`."""
+        return False
 
     @abstractmethod
     def failure_frames(self, failure: Failure) -> str:

@@ -1,6 +1,7 @@
 """A message's text and images, in any dialect's spelling."""
 
 import base64
+import json
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -23,7 +24,10 @@ def inline_image(source: Any) -> bytes:
     except ValueError:
         image = b""
     if not _IMAGE_FILE.match(image):
-        raise ValueError("an image must be a data URL or base64 of a picture, not a path or a link")
+        raise ValueError(
+            "an image must be a picture as a data URL or base64, never a path; "
+            "--allow-image-urls allows http(s) links"
+        )
     return image
 
 
@@ -35,6 +39,8 @@ def parts_of(content: Any) -> tuple[Part, ...]:
 
 def _part(part: Any) -> Part:
     match part:
+        case bytes():
+            return part
         case str(text) | {"text": str(text)} | {"refusal": str(text)}:
             return text
         case {"image_url": {"url": source}} | {"image_url": source}:
@@ -52,6 +58,17 @@ def _part(part: Any) -> Part:
     raise ValueError("each part must be a string, or an object with a type and its text")
 
 
+def result_of(output: Any) -> tuple[Part, ...]:
+    """A tool may give any JSON, and a picture that cannot be read is no reason to stop."""
+    try:
+        if not isinstance(output, dict):
+            return parts_of(output)
+    except ValueError:
+        pass
+    return (json.dumps(output, ensure_ascii=False),)
+
+
+Result = Annotated[tuple[Part, ...], PlainValidator(result_of)]
 Content = Annotated[tuple[Part, ...], PlainValidator(parts_of, json_schema_input_type=str | list)]
 Image = Annotated[bytes, PlainValidator(inline_image, json_schema_input_type=str)]
 

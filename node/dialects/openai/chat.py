@@ -1,30 +1,99 @@
 """/v1/chat/completions"""
 
+import json
+from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from dataclasses import replace
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field, model_validator
 
 from inference.events import Logprob
-from inference.request import Chat
-from node.dialects.base import Body, Json
-from node.dialects.content import Content, message_of
-from node.dialects.openai.common import Alternatives, Completion, GenerationBody, finite, spelled
+from inference.request import Chat, Message, Tool, ToolCall
+from node.dialects.base import Body, Json, Said
+from node.dialects.content import Content, Image, message_of, result_of
+from node.dialects.fields import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Arguments,
+    Function,
+    TemplateArguments,
+    checked,
+    thinking,
+)
+from node.dialects.openai.common import (
+    Alternatives,
+    Completion,
+    GenerationBody,
+    finite,
+    spelled,
+)
+from node.dialects.openai.options import AUTO, Choice, Effort, unnested
+
+
+class PastCall(Body):
+    id: str | int = ""
+    name: str = "unnamed"
+    arguments: Arguments = Field(default={}, validation_alias=AliasChoices("arguments", "input"))
+    _lift = unnested("function", "custom")
 
 
 class ChatMessage(Body):
+    """Ollama's too."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = ()
+    images: list[Image] = Field(default=[])
+    reasoning: Content = Field(
+        (), validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
+    )
+    tool_calls: list[PastCall] = Field(default=[])
+    function_call: PastCall | None = None
+    tool_call_id: str | int = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _any_result(cls, data: Any) -> Any:
+        match data:
+            case {"role": "tool" | "function", "content": output} if output is not None:
+                return data | {"content": list(result_of(output))}
+        return data
+
+    def message(self, index: int) -> Message:
+        past = filter(None, [*self.tool_calls, self.function_call] * (self.role == "assistant"))
+        calls = (
+            ToolCall(str(call.id or f"call_{index}_{number}"), call.name, call.arguments)
+            for number, call in enumerate(past)
+        )
+        return message_of(
+            self.role,
+            [*self.images, *self.content],
+            reasoning="\n".join(part for part in self.reasoning if isinstance(part, str)),
+            calls=tuple(calls),
+            call_id=str(self.tool_call_id),
+        )
 
 
-def chat_of(messages: Sequence[ChatMessage]) -> Chat:
-    return Chat(tuple(message_of(message.role, message.content) for message in messages))
+class ChatTool(Body):
+    function: Function | None = None  # Other types of tool run at OpenAI, and are skipped.
+
+
+def chat_of(messages: Sequence[ChatMessage], tools: Sequence[ChatTool] = ()) -> Chat:
+    offered: tuple[Tool, ...] = tuple(tool.function.tool for tool in tools if tool.function)
+    return Chat(tuple(message.message(index) for index, message in enumerate(messages)), offered)
 
 
 class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    tools: list[ChatTool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Choice = AUTO
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    reasoning: Effort = Effort()
+    enable_thinking: bool | None = None
+    chat_template_kwargs: TemplateArguments = Field(default={})
 
 
 class ChatCompletion(Completion):
@@ -33,16 +102,32 @@ class ChatCompletion(Completion):
     def __init__(self, data: Json) -> None:
         body = ChatBody.parse(data)
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-        super().__init__(body.request([chat_of(body.messages)], logprobs), body)
+        chat = chat_of(body.messages, body.tools)
+        switch = body.reasoning.enabled if body.enable_thinking is None else body.enable_thinking
+        effort = body.reasoning_effort or body.reasoning.effort
+        choice = body.tool_choice.choice(parallel=body.parallel_tool_calls)
+        request = replace(
+            body.request([chat], logprobs),
+            tool_choice=checked(choice, chat.tools),
+            template_arguments=thinking(switch, effort) | body.chat_template_kwargs,
+        )
+        super().__init__(request, body)
+        self._calls_sent: Counter[int] = Counter()
 
     def opening(self) -> str:
         opened = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         return "".join(self.chunk([{"index": i, **opened}]) for i in range(self.request.n))
 
-    def content(self, text: str, *, streamed: bool) -> Json:
-        if streamed:
-            return {"delta": {"content": text} if text else {}}
-        return {"message": {"role": "assistant", "content": text}}
+    def content(self, choice: int, said: Said, *, streamed: bool) -> Json:
+        calls = list(map(_call, said.calls))
+        fields = {"content": said.text, "reasoning_content": said.reasoning, "tool_calls": calls}
+        given = {name: value for name, value in fields.items() if value}
+        if not streamed:
+            return {"message": {"role": "assistant", "content": None if calls else ""} | given}
+        for call in calls:
+            call["index"] = self._calls_sent[choice]
+            self._calls_sent[choice] += 1
+        return {"delta": given}
 
     def logprobs(self, choice: int, entries: Sequence[Logprob]) -> Json:
         return {
@@ -52,6 +137,11 @@ class ChatCompletion(Completion):
                 for entry in entries
             ]
         }
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _scored(piece: bytes, logprob: float | None) -> Json:

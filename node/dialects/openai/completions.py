@@ -9,7 +9,7 @@ from pydantic import Field, PlainValidator
 from inference.events import Logprob
 from inference.failure import Failure, Kind
 from inference.request import Tokens
-from node.dialects.base import Json
+from node.dialects.base import Json, Said
 from node.dialects.openai.common import Alternatives, Completion, GenerationBody, finite, spelled
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's.
@@ -27,8 +27,10 @@ def _prompts(value: Any) -> list[str | Tokens]:
 
 
 class TextBody(GenerationBody):
-    prompt: Annotated[list[str | Tokens], PlainValidator(_prompts)]
-    max_tokens: int | None = Field(None, ge=0)  # 0 with echo scores a text.
+    prompt: Annotated[
+        list[str | Tokens], PlainValidator(_prompts, json_schema_input_type=str | list)
+    ]
+    max_tokens: int | None = Field(default=None, ge=0)  # 0 with echo scores a text.
     logprobs: Alternatives | None = None
     echo: bool = False
 
@@ -48,8 +50,8 @@ class TextCompletion(Completion):
         super().__init__(request, body)
         self._offsets: Counter[int] = Counter()
 
-    def content(self, text: str, *, streamed: bool) -> Json:
-        return {"text": text}
+    def content(self, choice: int, said: Said, *, streamed: bool) -> Json:
+        return {"text": said.text}
 
     def logprobs(self, choice: int, entries: Sequence[Logprob]) -> Json:
         offsets = []

@@ -1,0 +1,118 @@
+"""Ollama's routes, but for embeddings."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator
+
+from aiohttp import web
+
+from inference.kinds import kind_of
+from node.api.http import SERVICES, read_json
+from node.api.routes.generation import answer
+from node.api.streaming import stream
+from node.cluster.services import Services
+from node.dialects.base import Json
+from node.dialects.ollama import models
+from node.dialects.ollama.body import ModelBody
+from node.dialects.ollama.generation import Generation, OllamaChat, OllamaGenerate
+
+PROGRESS_SECONDS = 0.5
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/api/chat")
+async def chat(request: web.Request) -> web.StreamResponse:
+    """Ollama's chat. With no messages, it loads or unloads the model."""
+    return await _generate(request, OllamaChat)
+
+
+@routes.post("/api/generate")
+async def generate(request: web.Request) -> web.StreamResponse:
+    """Ollama's generate. With no prompt, it loads or unloads the model."""
+    return await _generate(request, OllamaGenerate)
+
+
+async def _generate(request: web.Request, dialect: type[Generation]) -> web.StreamResponse:
+    exchange = await asyncio.to_thread(dialect, await read_json(request))
+    if exchange.request.prompts:
+        return await answer(request, exchange)
+    services = request.app[SERVICES]
+    exchange.model = model = services.naming.resolve(exchange.request.model)
+    if exchange.keep_seconds == 0:
+        if not await services.placer.unload(model) and model not in services.library.ids():
+            raise services.library.not_found(model)
+        return web.json_response(exchange.ended("unload"))
+    await services.placer.pipeline(model)
+    if exchange.keep_seconds is not None:
+        await services.placer.keep(model, exchange.keep_seconds)
+    return web.json_response(exchange.ended("load"))
+
+
+@routes.get("/api/version")
+async def version(request: web.Request) -> web.Response:
+    """The version of Ollama's API that this follows."""
+    return web.json_response({"version": models.VERSION})
+
+
+@routes.get("/api/tags")
+async def tags(request: web.Request) -> web.Response:
+    """The models that some node has."""
+    services = request.app[SERVICES]
+    await services.library.rescan()
+    outlooks = await services.listing.outlooks(services.library.ids())
+    sizes = {model: each.facts.size if each.facts else 0 for model, each in outlooks.items()}
+    return web.json_response({"models": [models.entry(*pair) for pair in sizes.items()]})
+
+
+@routes.get("/api/ps")
+async def running(request: web.Request) -> web.Response:
+    """The models that are loaded."""
+    view, loaded = request.app[SERVICES].view, []
+    leases = [lease for node in view.nodes.values() for lease in node.leases]
+    for placement in view.placements():
+        size = sum(lease.size for lease in leases if lease.pipeline == placement.spec.id)
+        ttl = math.inf if placement.pinned or placement.ttl is None else placement.ttl
+        expiry = models.moment((placement.idle_since or time.time()) + ttl)
+        entry = models.entry(placement.spec.model, size)
+        loaded.append(entry | {"size_vram": size, "expires_at": expiry})
+    return web.json_response({"models": loaded})
+
+
+@routes.post("/api/show")
+async def show(request: web.Request) -> web.Response:
+    """A model's context length and capabilities."""
+    name, services = ModelBody.parse(await read_json(request)).model, request.app[SERVICES]
+    model = services.naming.resolve(name)
+    summary = await services.library.summary(model)
+    kind = kind_of(summary.config, summary.files, model)
+    text = await services.library.text(model) if kind.generates else None
+    limits = (text and text.card.context, services.naming.defaults(name).context)
+    context = min((limit for limit in limits if limit), default=None)
+    return web.json_response(models.shown(model, summary.config, kind, context, text))
+
+
+@routes.post("/api/pull")
+async def pull(request: web.Request) -> web.StreamResponse:
+    """Fetch a model to this node."""
+    body, services = ModelBody.parse(await read_json(request)), request.app[SERVICES]
+    model = services.naming.resolve(body.model)
+    if body.stream:
+        return await stream(request, models.PullWriter(), _pulling(services, model))
+    await services.library.pull(model)
+    return web.json_response({"status": "success"})
+
+
+async def _pulling(services: Services, model: str) -> AsyncGenerator[Json]:
+    task, digest = asyncio.create_task(services.library.pull(model)), models.digest(model)
+    try:
+        while not (await asyncio.wait([task], timeout=PROGRESS_SECONDS))[0]:
+            for transfer in services.view.own.inventory.transfers:
+                if transfer.model == model:
+                    named = {"status": f"pulling {digest[:12]}", "digest": f"sha256:{digest}"}
+                    yield {**named, "total": transfer.total, "completed": transfer.done}
+        task.result()
+        yield {"status": "success"}
+    finally:
+        task.cancel()

@@ -1,0 +1,89 @@
+"""The OpenAPI description, made from the router and from the types that check bodies."""
+
+import asyncio
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from typing import Any
+
+from aiohttp import web
+from pydantic.json_schema import models_json_schema
+
+from node.dialects.anthropic.body import MessagesBody
+from node.dialects.base import Body, Json
+from node.dialects.ollama import body as ollama
+from node.dialects.openai.chat import ChatBody
+from node.dialects.openai.completions import TextBody
+from node.dialects.openai.items import ResponseBody
+
+routes = web.RouteTableDef()
+
+_GENERATING: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": TextBody,
+    "/v1/responses": ResponseBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": MessagesBody,
+    "/api/chat": ollama.ChatBody,
+    "/api/generate": ollama.GenerateBody,
+}
+
+
+@routes.get("/openapi.json")
+async def openapi(request: web.Request) -> web.Response:
+    """This description."""
+    return web.json_response(await asyncio.to_thread(_describe, request.app.router.routes()))
+
+
+def _describe(served: Iterable[web.AbstractRoute]) -> Json:
+    handlers = {
+        (route.resource.canonical, route.method.lower()): route.handler
+        for route in served
+        if route.resource and route.method not in ("HEAD", "*")
+    }
+    bodies = {key: _GENERATING.get(key[0]) or _body_of(each) for key, each in handlers.items()}
+    references, schemas = models_json_schema(
+        [(body, "validation") for body in dict.fromkeys(bodies.values()) if body],
+        ref_template="#/components/schemas/{model}",
+    )
+    paths: dict[str, Json] = {}
+    for (path, method), handler in handlers.items():
+        body = bodies[path, method]
+        schema = references[body, "validation"] if body else None
+        paths.setdefault(path, {})[method] = _operation(path, handler, schema)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "ringlet", "version": version("ringlet")},
+        "paths": paths,
+        "security": [{"key": []}, {}],
+        "components": {
+            "schemas": schemas["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _body_of(handler: Callable[..., Any]) -> type[Body] | None:
+    """The type of body that a handler names, so that a new route needs no entry here."""
+    named = inspect.getclosurevars(handler).globals.values()
+    return next((each for each in named if isinstance(each, type) and issubclass(each, Body)), None)
+
+
+def _operation(path: str, handler: Callable[..., Any], schema: Json | None) -> Json:
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+    operation: Json = {
+        "summary": inspect.getdoc(handler) or handler.__name__.replace("_", " ").capitalize(),
+        "parameters": parameters,
+        "responses": {
+            "200": {"description": "The answer, or its stream."},
+            "default": {"description": "An error, as JSON in the dialect's shape."},
+        },
+    }
+    if schema:
+        content = {"application/json": {"schema": schema}}
+        operation["requestBody"] = {"required": True, "content": content}
+    return operation

@@ -1,0 +1,138 @@
+"""What a request to /v1/messages holds."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from inference.request import Chat, Message, Request, Schema, ToolCall, ToolChoice
+from node.dialects.base import Body
+from node.dialects.content import Content, Result, message_of
+from node.dialects.fields import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Arguments,
+    Function,
+    SamplingBody,
+    Stops,
+    TemplateArguments,
+    checked,
+    thinking,
+)
+
+# Claude Code's, which changes with each request, and so would make every prompt a new one.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class Block(Body):
+    type: str = "text"
+    parts: Content = Field(default=(), description="Any other block, read as text or an image.")
+    thinking: str = ""
+    id: str = ""
+    name: str = "unnamed"
+    input: Arguments = Field(default={})
+    tool_use_id: str = ""
+    content: Result = ()
+    is_error: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_parts(cls, block: Any) -> Any:
+        own = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+        return block if isinstance(block, dict) and block.get("type") in own else {"parts": [block]}
+
+
+def _as_blocks(content: Any) -> Any:
+    return [content] if isinstance(content, str) else content
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Block], BeforeValidator(_as_blocks, json_schema_input_type=str | list[Block])
+    ] = Field(default=[])
+
+    def messages(self) -> Iterator[Message]:
+        results = [block for block in self.content if block.type == "tool_result"]
+        for block in results:
+            parts = ["Error:"] * block.is_error + list(block.content)
+            yield message_of("tool", parts, call_id=block.tool_use_id)
+        said = [part for block in self.content for part in block.parts]
+        if self.role == "assistant":
+            calls = (ToolCall(b.id, b.name, b.input) for b in self.content if b.type == "tool_use")
+            reasoning = "\n".join(block.thinking for block in self.content if block.thinking)
+            yield message_of(self.role, said, reasoning=reasoning, calls=tuple(calls))
+        elif said or not results:
+            yield message_of(self.role, said)
+
+
+class OfferedTool(Function):
+    type: str = "custom"  # Other types run at Anthropic, or have a schema that only Claude knows.
+    name: str = Field(default="", max_length=256)
+
+
+class Choice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    @property
+    def choice(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", (self.name,), parallel=False)
+        mode = "required" if self.type == "any" else self.type
+        return ToolChoice(mode, parallel=not self.disable_parallel_tool_use)
+
+
+class Thinking(Body):
+    type: str | None = None
+
+
+class Format(Body):
+    given: Schema = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class MessagesBody(SamplingBody):
+    model: str | None = None
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: Content = ()
+    max_tokens: int | None = Field(default=None, ge=1)
+    stop_sequences: Stops = Field(default=[])
+    stream: bool = False
+    tools: list[OfferedTool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Choice = Choice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None
+    chat_template_kwargs: TemplateArguments = Field(default={})
+
+    def chat(self) -> Chat:
+        parts = (_BILLING_LINE.sub("", p) if isinstance(p, str) else p for p in self.system)
+        system = message_of("system", parts)
+        messages = [message for turn in self.messages for message in turn.messages()]
+        last = messages[-1]
+        begun = len(messages) > 1 and last.role == "assistant" and not last.calls
+        tools = tuple(tool.tool for tool in self.tools if tool.type == "custom" and tool.name)
+        return Chat((*[system] * bool(system.content), *messages), tools, continues=begun)
+
+    def request(self) -> Request:
+        chat, form = self.chat(), self.output_config.format or self.output_format
+        enabled = None if self.thinking.type is None else self.thinking.type != "disabled"
+        return Request(
+            self.model,
+            (chat,),
+            max_tokens=self.max_tokens,
+            sampling=self.sampling,
+            seed=self.seed,
+            stop=tuple(self.stop_sequences),
+            template_arguments=thinking(enabled, self.output_config.effort)
+            | self.chat_template_kwargs,
+            tool_choice=checked(self.tool_choice.choice, chat.tools),
+            schema=form.given if form else None,
+        )

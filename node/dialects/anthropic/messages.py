@@ -1,0 +1,122 @@
+"""/v1/messages"""
+
+import json
+import secrets
+from collections.abc import Iterable
+
+from inference.events import Called, Event, Finish, Finished, Reasoning, Text, Usage
+from inference.failure import Failure
+from inference.text.prompts import ContextOverflow
+from node.dialects.anthropic.body import MessagesBody
+from node.dialects.base import STATUS, Exchange, Json, named_frame
+
+SIGNATURE = "unsigned"  # Clients drop thinking that has none. Nothing here checks it.
+
+_STOP_REASONS = {Finish.STOP: "end_turn", Finish.LENGTH: "max_tokens", Finish.CALLS: "tool_use"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+    507: "api_error",
+}
+
+
+def error_body(failure: Failure) -> Json:
+    message = failure.message
+    if isinstance(failure, ContextOverflow):  # Claude Code compacts on these words.
+        message = f"prompt is too long: {failure.tokens} tokens > {failure.context - 1} maximum"
+    elif failure.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"
+    kind = _ERROR_TYPES.get(STATUS[failure.kind], "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class Messages(Exchange):
+    def __init__(self, data: Json) -> None:
+        body = MessagesBody.parse(data)
+        super().__init__(body.request(), body.stream)
+        self._id = f"msg_{secrets.token_hex(12)}"
+        self._blocks: list[Json] = []
+        self._open: str | None = None  # The type of the text or thinking block being written.
+        self._written: list[str] = []
+        self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+        self._output_tokens = 0
+
+    def whole(self, events: Iterable[Event]) -> Json:
+        for event in events:
+            self.frames(event)
+        return self._snapshot()
+
+    def opening(self) -> str:
+        return named_frame("message_start", message=self._snapshot())
+
+    def keep_alive(self) -> str:
+        return named_frame("ping")
+
+    def frames(self, event: Event) -> str:
+        match event:
+            case Text():
+                return self._write("text", event.text)
+            case Reasoning():
+                return self._write("thinking", event.text)
+            case Called(_, call):
+                block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
+                frames = self._close() + self._start(block)
+                self._blocks[-1]["input"] = call.arguments
+                arguments = json.dumps(call.arguments, ensure_ascii=False)
+                return frames + self._delta("input_json", partial_json=arguments) + self._stop()
+            case Finished(_, finish, stop):
+                reason = "stop_sequence" if stop and finish is Finish.STOP else None
+                self._ending = {
+                    "stop_reason": reason or _STOP_REASONS[finish],
+                    "stop_sequence": reason and stop,
+                }
+                return ("" if self._blocks else self._write("text", "")) + self._close()
+            case Usage():
+                self._output_tokens = event.completion_tokens
+                delta = named_frame("message_delta", delta=self._ending, usage=self._usage())
+                return delta + named_frame("message_stop")
+
+    def failure_frames(self, failure: Failure) -> str:
+        return named_frame("error", error=error_body(failure)["error"])
+
+    def _write(self, kind: str, text: str) -> str:
+        frames = ""
+        if self._open != kind:
+            signature = {"signature": ""} if kind == "thinking" else {}
+            frames = self._close() + self._start({"type": kind, kind: "", **signature})
+            self._open, self._written = kind, []
+        self._written.append(text)
+        return frames + self._delta(kind, **{kind: text})
+
+    def _close(self) -> str:
+        kind, self._open = self._open, None
+        if not kind:
+            return ""
+        self._blocks[-1][kind] = "".join(self._written)
+        if kind == "text":
+            return self._stop()
+        self._blocks[-1]["signature"] = SIGNATURE
+        return self._delta("signature", signature=SIGNATURE) + self._stop()
+
+    def _start(self, block: Json) -> str:
+        self._blocks.append(block)
+        return named_frame("content_block_start", index=len(self._blocks) - 1, content_block=block)
+
+    def _delta(self, kind: str, /, **fields: str) -> str:
+        delta = {"type": f"{kind}_delta", **fields}
+        return named_frame("content_block_delta", index=len(self._blocks) - 1, delta=delta)
+
+    def _stop(self) -> str:
+        return named_frame("content_block_stop", index=len(self._blocks) - 1)
+
+    def _usage(self) -> Json:
+        return {"input_tokens": self.prompt_tokens, "output_tokens": self._output_tokens}
+
+    def _snapshot(self) -> Json:
+        head = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return {**head, "content": self._blocks, **self._ending, "usage": self._usage()}
