@@ -20,10 +20,16 @@ PATIENCE_MS = 60_000
 
 # Stands in for the push stream: the page gets whatever is passed to `push`.
 SCRIPTED_STREAM = """
-const real = fetch, pipe = new TextEncoderStream(), writer = pipe.writable.getWriter();
-window.push = (state) => void writer.write(`data: ${JSON.stringify(state)}\\n\\n`);
-window.fetch = async (path, options) =>
-  path.endsWith("cluster/events") ? new Response(pipe.readable) : real(path, options);
+const real = fetch;
+let writer, latest = "";
+window.push = (state) => void writer.write((latest = `data: ${JSON.stringify(state)}\\n\\n`));
+window.fetch = async (path, options) => {
+  if (!path.endsWith("cluster/events")) return real(path, options);
+  const pipe = new TextEncoderStream();
+  writer = pipe.writable.getWriter();
+  writer.write(latest);
+  return new Response(pipe.readable);
+};
 """
 
 

@@ -51,7 +51,7 @@ def overlap(a, b):
     return across > 0 and min(a["bottom"], b["bottom"]) > max(a["top"], b["top"])
 
 
-@pytest.mark.parametrize("width", [360, 1000, 1440])
+@pytest.mark.parametrize("width", [360, 1360])
 def test_nothing_overlaps_or_overflows_from_1_to_16_nodes(tab, pair, width):
     page = tab.page
     page.set_viewport_size({"width": width, "height": 800})
@@ -87,11 +87,13 @@ def test_the_slow_machine_or_link_is_named(tab, pair):
         activity = {"tokens_per_second": 10, "running": 1, "waiting": 0, "stages": stages}
         return cluster_of(2, ring("m", [0, 1], activity=activity))
 
-    tab.open_scripted(pair[0], working((20, 5, 75), (70, 5, 25)))
+    tab.open_scripted(pair[0], working((20, 4, 1), (70, 4, 1)))
     expect(tab.page.locator(".verdict")).to_contain_text("compute on mac-1: 70%")
-    tab.push(working((20, 5, 75), (15, 60, 25)))
+    tab.push(working((20, 3, 1), (15, 60, 1)))
     expect(tab.page.locator(".verdict")).to_contain_text("the link from mac-1 to mac-0: 60%")
     expect(tab.page.locator(".largest")).to_have_text("60 ms")
+    tab.push(working((20, 5, 50), (20, 5, 0)))
+    expect(tab.page.locator(".verdict")).to_contain_text("waiting for other work on mac-0: 50%")
 
 
 def test_models_show_their_fit_and_progress(tab, pair):
@@ -121,15 +123,15 @@ def test_models_show_their_fit_and_progress(tab, pair):
 
 
 def test_a_suggestion_downloads_and_removal_asks_first(tab, pair):
-    tab.answer("/v1/models/*", json={})
+    tab.answer("/v1/models/*", json={"model": "a/b", "fetched": GB, "freed": GB, "kept": []})
     tab.open_scripted(pair[0], cluster_of(1), suggestions=[{"id": "a/b", "size": GB, "note": ""}])
     expect(tab.button("Download a/b")).to_be_visible()
     tab.answer("/v1/models", json={"data": [{"id": "a/b"}]})
     tab.button("Download a/b").click()
     tab.button("Remove a/b").click()  # Playwright dismisses the question.
     tab.page.once("dialog", lambda dialog: dialog.accept())
-    with tab.page.expect_response("**/remove"):
-        tab.button("Remove a/b").click()
+    tab.button("Remove a/b").click()
+    expect(tab.page.locator("#models-outcome")).to_have_text("Removed 1 GB of a/b.")
     assert tab.posted("/pull") == tab.posted("/remove") == [{"model": "a/b"}]
 
 

@@ -4,15 +4,28 @@ import { ask, explain } from "./api.js";
 import { $, h, render } from "./dom.js";
 import { bytes, colour, dotted, nameOf, timeLeft } from "./format.js";
 
-const STALE_MS = 10_000; // Folders come and go without a change to the cluster.
+const STALE_MS = 60_000; // Folders come and go without a change to the cluster.
+const UNFINISHED_MS = 4000; // The node lists a model before it knows its fit.
 const ACTIONS = {
   load: { label: "Load", doing: "loading", path: "v1/cluster/load" },
   unload: { label: "Unload", doing: "unloading", path: "v1/cluster/unload" },
   force: { label: "Unload now", doing: "unloading", path: "v1/cluster/unload", body: { force: true } },
   pin: { label: "Pin", path: "v1/cluster/load", body: { pin: true }, title: "Keep it loaded, even when idle" },
   unpin: { label: "Unpin", path: "v1/cluster/load", body: { pin: false } },
-  download: { label: "Download", doing: "downloading", path: "v1/models/pull", title: "Keep a whole copy on this node" },
-  remove: { label: "Remove", doing: "removing", path: "v1/models/remove", confirm: "Delete the downloaded files of" },
+  download: {
+    label: "Download",
+    doing: "downloading",
+    path: "v1/models/pull",
+    title: "Keep a whole copy on this node",
+    outcome: ({ model, fetched }) => `This node ${fetched ? "now" : "already"} has all of ${model}.`,
+  },
+  remove: {
+    label: "Remove",
+    doing: "removing",
+    path: "v1/models/remove",
+    confirm: (model) => `Delete the downloaded files of ${model} from every node?`,
+    outcome: ({ model, freed, kept }) => [`Removed ${bytes(freed)} of ${model}.`, ...kept].join(" "),
+  },
 };
 
 const pending = new Map(); // The action that awaits its answer, by model.
@@ -29,7 +42,8 @@ export function showModels(state) {
     cluster.nodes.map((node) => [node.id, node.transfers?.length]),
     cluster.placements.map((placement) => [placement.id, placement.state, placement.pinned]),
   ]);
-  if (about !== asked.about || Date.now() - asked.at > STALE_MS) refresh(about);
+  const keeps = listing?.data.some((entry) => entry.fits === null) ? UNFINISHED_MS : STALE_MS;
+  if (about !== asked.about || Date.now() - asked.at > keeps) refresh(about);
   draw();
 }
 
@@ -45,12 +59,13 @@ async function refresh(about = asked.about) {
 
 async function act(name, model) {
   const action = ACTIONS[name];
-  if (pending.get(model) === action || (action.confirm && !confirm(`${action.confirm} ${model}?`))) return false;
+  if (pending.get(model) === action || (action.confirm && !confirm(action.confirm(model)))) return false;
   pending.set(model, action);
-  $("models-error").textContent = "";
+  $("models-error").textContent = $("models-outcome").textContent = "";
   draw();
   try {
-    await ask(action.path, { model, ...action.body });
+    const answer = await ask(action.path, { model, ...action.body });
+    $("models-outcome").textContent = action.outcome?.(answer) ?? "";
     return true;
   } catch (error) {
     $("models-error").textContent = explain(error);
@@ -146,6 +161,9 @@ function suggestion({ id, size, note }) {
     h("div.about", {}, h("p.dot", {}, h("strong", {}, id), h("span.tag", {}, "suggested")), h("p.muted", {}, dotted(bytes(size), note))),
     buttons(["load", "download"], id));
 }
+
+// Whoever comes back from a terminal may have added a model there.
+addEventListener("focus", () => cluster && refresh());
 
 $("add-model").onsubmit = async (event) => {
   event.preventDefault();

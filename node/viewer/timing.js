@@ -13,10 +13,10 @@ export function showTiming(cluster) {
   render($("steps"), measured.length ? measured.map((placement) => chart(cluster, placement)) : empty);
 }
 
-/** Waiting is never the cause: a stage waits for the others' compute and network. */
 function largestCost(stages, names) {
   const costs = stages.flatMap((times, stage) => [
     { stage, part: "compute", ms: times.compute_ms, what: `compute on ${names[stage]}` },
+    { stage, part: "waiting", ms: times.wait_ms, what: `waiting for other work on ${names[stage]}` },
     { stage, part: "network", ms: times.network_ms, what: `the link from ${names[stage]} to ${names[(stage + 1) % names.length]}` },
   ]);
   const largest = costs.reduce((a, b) => (b.ms > a.ms ? b : a));
