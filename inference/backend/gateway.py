@@ -8,6 +8,7 @@ from pathlib import Path
 
 from inference.backend.executor import Executor
 from inference.backend.resident import Resident
+from inference.eyes import Eyes
 from inference.jobs import LoadedWorker
 from inference.kinds import ModelKind
 from inference.shards import LoadedShard
@@ -87,8 +88,15 @@ class Backend:
 
             return load_tokenizer(path, trust_remote_code=self._trust)
 
+        def eyes() -> Eyes | None:
+            from inference.backend.eyes import load_eyes
+
+            return load_eyes(path, self._trust)
+
         if not self._imported:
             await self.executor.run(__import__, "mlx_lm")
             self._imported = True
         # Not on the executor: it calls no MLX, and would stall other models' steps.
-        return await asyncio.to_thread(job)
+        tokenizer = await asyncio.to_thread(job)
+        tokenizer.eyes = await self.executor.run(eyes)
+        return tokenizer

@@ -1,6 +1,7 @@
 """One choice of one request, as the head tracks it."""
 
 from inference.events import Finish, Progress, Token
+from inference.images import chunk_end
 from inference.request import Journal
 from inference.step import Row, Work
 
@@ -48,6 +49,7 @@ class Sequence:
 
     def take(self, count: int) -> Row:
         start = self.scheduled
+        count = chunk_end(self.journal.images, start + count) - start
         self.scheduled += count
         self.steps_in_ring += 1
         return Row(self.id, start, tuple(self._known[start : start + count]))
