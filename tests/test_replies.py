@@ -1,0 +1,139 @@
+"""From a model's text to reasoning, content and calls, and grammars at the head."""
+
+import asyncio
+from dataclasses import replace
+from itertools import groupby, pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inference.events import Called, Progress
+from inference.failure import Failure
+from inference.request import Chat, Message, Request, Tool, ToolCall, ToolChoice
+from inference.scheduling.scheduler import Pace
+from inference.text.card import read_card
+from inference.text.markup import BARE_CALL, Markup
+from inference.text.parser import ReplyParser, State, state_after
+from inference.text.prompts import TextModel
+from inference.text.transcript import Transcript
+from scripts.local_ring import local_ring
+from tests.talkers import CHANNELS, HARMONY, TAGS, call, write_talker
+
+TEXT = {"type": "string", "maxLength": 12}
+TOOLS = (Tool("f", "", {"properties": {"n": {"type": "integer"}, "s": TEXT}}),)
+CALLED = ("f", {"n": 1})
+
+
+def parsed(markup, chunks, *, prompt="", cut=False, **options):
+    parser = ReplyParser(markup, state_after(prompt, markup), TOOLS, **options)
+    pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish(cut=cut)
+    result = []
+    for state, run in groupby(pieces, lambda p: None if isinstance(p, ToolCall) else p[0]):
+        if state is None:
+            result += [(each.name, each.arguments) for each in run]
+        elif text := "".join(text for _, text in run):
+            result.append(f"({text})" if state is State.REASONING else text)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (" a <b> \n", {}, [" a <b> \n"]),
+        ("\n<think>\nx\n</think>\n\na", {}, ["(x)", "a"]),
+        ("x</think>a", {"prompt": "<think>\n"}, ["(x)", "a"]),
+        ("<think>\n\n</think>a", {}, ["a"]),
+        ("Write <think> here", {}, ["Write <think> here"]),
+        ("<think>x</thi", {"cut": True}, ["(x)"]),
+        (f"a\n{call('f', n=1)}\n{call('f', n=1)}\n", {}, ["a", CALLED, CALLED]),
+        (call("f", s='"</tool_call>'), {}, [("f", {"s": '"</tool_call>'})]),
+        (call("f", n=1).removesuffix("</tool_call>"), {}, [CALLED]),
+        (call("f", n=1).removesuffix("</tool_call>"), {"cut": True}, []),
+        (call("f", n=1) + "<tool_", {"cut": True}, [CALLED]),
+        ("<tool_call>{oops}</tool_call>", {}, ["{oops}"]),
+        ('["<tool_call>"]', {"is_json": True}, ['["<tool_call>"]']),
+    ],
+)
+def test_a_reply_is_sorted(text, options, expected):
+    assert parsed(Markup(), [text], **options) == parsed(Markup(), text, **options) == expected
+
+
+@pytest.fixture(scope="module")
+def markup_of(backend, tmp_path_factory):
+    def load(template):
+        folder = write_talker(tmp_path_factory.mktemp("talker"), template)
+        return asyncio.run(backend.tokenizer(folder)).markup
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        (
+            "<tool_call>\n<function=",
+            "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("<arg_key>", "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>"),
+        ("[TOOL_CALLS]", '[TOOL_CALLS]f[ARGS]{"n": 1}'),
+        ("<|tool_list_start|>", "<|tool_call_start|>[f(n=1)]<|tool_call_end|>"),
+        ("<|python_tag|>", '<|python_tag|>{"name": "f", "parameters": {"n": 1}}'),
+        (
+            "tools <|START_ACTION|>",
+            '<|START_ACTION|>[{"tool_name": "f", "parameters": {"n": 1}}]<|END_ACTION|>',
+        ),
+        (HARMONY, '<|channel|>commentary to=functions.f json<|message|>{"n": 1}<|call|>'),
+    ],
+    ids=["qwen3-coder", "glm", "mistral", "pythonic", "llama", "cohere", "harmony"],
+)
+def test_each_family_of_calls_as_written_and_as_forced(markup_of, template, text):
+    markup = markup_of(template)
+    assert parsed(markup, text) == parsed(markup, markup.write_call("f", '{"n": 1}')) == [CALLED]
+
+
+def test_json_that_is_no_bare_call_stays_content():
+    text = 'See {"name": "Ada"}'
+    assert parsed(Markup(call_start=BARE_CALL, call_end=""), text) == [text]
+
+
+PIECES = [*TAGS, *CHANNELS, call("f", n=1), "analysis", "to=f", "<", "</t", " ", "\n", "a", '{"']
+MARKUPS = [Markup(), Markup().as_harmony(), Markup(call_end="", noise=("<|end|>",))]
+
+
+@pytest.mark.parametrize("markup", MARKUPS, ids=["tags", "harmony", "no end marker"])
+@given(
+    text=st.lists(st.sampled_from(PIECES), max_size=14).map("".join),
+    breaks=st.lists(st.integers(0, 120)).map(sorted),
+    prompt=st.sampled_from(["", "<think>"]),
+    cut=st.booleans(),
+)
+def test_where_chunks_break_changes_nothing(markup, text, breaks, prompt, cut):
+    chunks = [text[start:stop] for start, stop in pairwise([0, *breaks, None])]
+    results = [parsed(markup, each, prompt=prompt, cut=cut) for each in ([text], chunks, text)]
+    assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("bounds", [[0, 4], [0, 2, 4]], ids=["whole", "split"])
+def test_a_grammar_survives_replay_and_fails_alone(backend, tiny, bounds):
+    tool = Tool("f", "", {"properties": {"s": TEXT}, "required": ["s"]})
+    chat, forced = Chat((Message("user", "Hi"),), (tool,)), ToolChoice("required", parallel=False)
+    request = Request(None, (chat,), tool_choice=forced)
+
+    async def run():
+        text = TextModel(read_card(tiny), await backend.tokenizer(tiny))
+        (journal,) = text.journals(request, seed=1)
+        async with local_ring(backend, tiny, bounds, Pace()) as ring:
+            whole = await ring.reply(journal)
+            transcript = Transcript(0, journal, request, text.tokenizer)
+            assert transcript.feed(Progress(tokens=tuple(whole[:50]))) == []
+            broken = replace(journal, grammar='start: "ab" <[999]>')
+            rest, failed = await asyncio.gather(*map(ring.reply, (transcript.journal(), broken)))
+        assert [token.id for token in rest] == [token.id for token in whole[50:]]
+        called, finished = transcript.feed(Progress(tokens=tuple(rest)))
+        assert isinstance(called, Called) and finished.finish == "tool_calls"
+        assert len(called.call.arguments["s"]) <= 12
+        with pytest.raises(Failure, match="schema"):
+            Transcript(0, broken, request, text.tokenizer).feed(Progress(tokens=tuple(failed)))
+
+    asyncio.run(run())
