@@ -15,7 +15,7 @@ from inference.spec import LayerSize, ModelProfile, SharedWeight
 log = logging.getLogger(__name__)
 
 # These run batched without complaint, but take padding for positions, which changes their logits.
-WRONG_IN_BATCHES = frozenset({"afm7", "minimax_m3_vl"})
+WRONG_IN_BATCHES = frozenset({"afm7", "minimax_m3_vl", "mllama"})
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ def _decodes_lazily(model: Any) -> bool:
 
 def _can_batch(model: Any) -> bool:
     """Try all that decoding in a group does to a cache."""
-    if type(model).__module__.rpartition(".")[2] in WRONG_IN_BATCHES:
+    inner = model.get("whole", model)  # Of a VisionModel.
+    if type(inner).__module__.rpartition(".")[2] in WRONG_IN_BATCHES:
         return False
     try:
         batch = adapter.merged([_prefill(model, length)[0] for length in (2, 3, 4)])

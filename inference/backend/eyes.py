@@ -24,7 +24,7 @@ class Processor:
         self._processor = load_processor(path, False, trust_remote_code=trust_remote_code)
         self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        self.template: str | None = self._processor.chat_template
+        self.template: str | None = self._processor.chat_template or None
         added = self.tokenizer.added_tokens_decoder.items()
         self._special = {token for token, entry in added if entry.content.strip()}
         self.mark = self._find_mark()

@@ -12,8 +12,10 @@ import mlx.core as mx
 from greenlet import getcurrent, greenlet
 
 from inference.backend.hooks import Layer, intercept
+from inference.backend.sight import Sight
 from inference.backend.slots import Slots, leaves, make_slots
 from inference.backend.trace import Wiring
+from inference.backend.values import Arrays
 
 # The device starts on this many layers while the CPU prepares the next ones.
 LAYERS_PER_LAUNCH = 2
@@ -27,9 +29,9 @@ class Forward(greenlet):  # type: ignore[misc]
     """
 
     def __init__(
-        self, model: Any, tokens: mx.array, cache: Slots, received: Any, eager: bool
+        self, model: Any, tokens: mx.array, cache: Slots, received: Any, eager: bool, side: Arrays
     ) -> None:
-        super().__init__(partial(model, tokens, cache=cache))
+        super().__init__(partial(model, tokens, cache=cache, **side))
         self.tokens, self.cache, self.eager = tokens, cache, eager
         self.milestones: list[Any] = []  # Results to launch in turn, unless `eager` has.
         self._receive(received)
@@ -56,7 +58,10 @@ class Forward(greenlet):  # type: ignore[misc]
 class Section:
     """Layers [start, stop) of a model. With no wiring, all of it."""
 
-    def __init__(self, model: Any, wiring: Wiring | None, start: int, stop: int) -> None:
+    def __init__(
+        self, model: Any, wiring: Wiring | None, start: int, stop: int, sight: Sight | None = None
+    ) -> None:
+        self.sight = sight
         self._model, self._start, self._stop = model, start, stop
         self._count = len(model.layers)
         self.is_last = stop == self._count
@@ -81,10 +86,12 @@ class Section:
             return path in self._wiring.tail_reads
         return path not in self._wiring.unused[self._stop - 1]
 
-    def run(self, tokens: mx.array, slots: Slots, received: Any, *, eager: bool) -> Forward:
+    def run(
+        self, tokens: mx.array, slots: Slots, received: Any, side: Arrays, *, eager: bool
+    ) -> Forward:
         """`eager` sets the device to work on the first layers before the last are built."""
         cache = [slots[source] for source in self._sources]
-        return Forward(self._model, tokens, cache, received, eager)
+        return Forward(self._model, tokens, cache, received, eager, side)
 
     def _stand_in_for_slots(self, wiring: Wiring) -> None:
         """The forward reads masks and offsets from fixed slots, which may be another stage's.

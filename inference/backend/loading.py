@@ -9,10 +9,11 @@ from mlx.utils import tree_map, tree_unflatten
 from mlx_lm.utils import load_config, load_model
 
 from inference.backend.anatomy import Anatomy, dissect, weights_of
-from inference.backend.folders import blaming_the_model, cast
+from inference.backend.folders import blaming_the_model, cast, has_vision
 from inference.backend.forward import Section
 from inference.backend.resident import Resident
 from inference.backend.shard import ModelShard
+from inference.backend.sight import Sight
 from inference.backend.tokenizers import load_tokenizer
 from inference.backend.values import placeholder
 from inference.spec import Dtype, ModelProfile, Shard
@@ -56,7 +57,8 @@ def load_model_shard(
             mx.eval(weight)
             resident.add(name, weight)
         mx.clear_cache()
-        section = Section(model, anatomy.wiring, shard.start, shard.stop)
+        sight = Sight(model) if shard.start == 0 and has_vision(path) else None
+        section = Section(model, anatomy.wiring, shard.start, shard.stop, sight)
         tokenizer = partial(load_tokenizer, path, trust_remote_code=trust_remote_code)
         return ModelShard(section, anatomy, tokenizer)
 
@@ -76,5 +78,9 @@ def _plan(path: Path, shard: Shard, trust_remote_code: bool) -> tuple[Anatomy, A
 def _build(path: Path, dtype: Dtype | None, trust_remote_code: bool) -> Any:
     if not trust_remote_code and load_config(path).get("model_file"):
         raise ValueError("it brings code of its own, which runs only with --trust-remote-code")
+    if has_vision(path):
+        from inference.backend.vision import VisionModel  # mlx-vlm takes seconds to import.
+
+        return VisionModel(path, dtype, trust_remote_code)
     model, _ = load_model(path, lazy=True, trust_remote_code=trust_remote_code)
     return cast(model, dtype)

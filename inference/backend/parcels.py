@@ -1,4 +1,4 @@
-"""Tokens and a layer's result as raw bytes, in the model's own dtype."""
+"""Tokens, side inputs and a layer's result as raw bytes, in the model's own dtype."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import numpy as np
 from inference.backend.values import Arrays, is_lazy, placeholder, put_together, take_apart
 
 _DTYPES = {str(dtype): dtype for dtype in vars(mx).values() if isinstance(dtype, mx.Dtype)}
+_SIDE = "side:"
 
 
 class Parcel(NamedTuple):
@@ -25,10 +26,13 @@ class Parcel(NamedTuple):
 class Outlet:
     """A parcel in the making. `buffer` is what must be computed."""
 
-    def __init__(self, tokens: mx.array, result: Any, sends: Callable[[str], bool]) -> None:
-        arrays: Arrays = {"tokens": tokens}
+    def __init__(
+        self, tokens: mx.array, result: Any, sends: Callable[[str], bool], side: Arrays
+    ) -> None:
+        inputs = {"tokens": tokens} | {_SIDE + name: array for name, array in side.items()}
+        arrays = dict(inputs)
         data = take_apart(result, arrays)
-        sent = {path: a for path, a in arrays.items() if a.size and (a is tokens or sends(path))}
+        sent = {path: a for path, a in arrays.items() if a.size and (path in inputs or sends(path))}
         listed = [(path, str(a.dtype), a.shape, path in sent) for path, a in arrays.items()]
         self._layout = msgpack.packb([data, listed])
         # Bytes, since NumPy has no bfloat16; in one piece, since each read costs a transfer.
@@ -56,6 +60,7 @@ class Inlet:
             else:
                 arrays[path] = placeholder(shape, dtype)
         self.tokens, self.result = arrays["tokens"], put_together(data, arrays)
+        self.side = {p.removeprefix(_SIDE): a for p, a in arrays.items() if p.startswith(_SIDE)}
 
     def fill(self, parcel: Parcel) -> "Inlet":
         content = np.frombuffer(parcel.content, np.uint8)

@@ -7,8 +7,8 @@ cache, so a lost bet costs nothing else. Copying an MLX array copies no data.
 
 import copy
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
@@ -16,12 +16,16 @@ from inference.backend.caches import Caches
 from inference.backend.forward import Forward, Section
 from inference.backend.parcels import Inlet, Outlet, Parcel
 from inference.backend.slots import Slots, states
+from inference.backend.values import Arrays
 from inference.request import Journal
-from inference.step import Step, Work
+from inference.step import Row, Step, Work
 
 log = logging.getLogger(__name__)
 
 _Sequences = tuple[int, ...]
+
+# Too large to send with every step: it comes with a sequence's first, and each stage keeps it.
+_LASTING = "cross_attention_states"
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,20 @@ class Runner:
         self._section = section
         self._bets: dict[_Sequences, _Bet] = {}
         self._last_layouts: dict[int, bytes] = {}  # By number of rows.
+        self._lasting: dict[int, Arrays] = {}
 
     def admit(self, sequence: int, journal: Journal) -> None:
         """On the head, before a sequence's first step."""
+        if self._section.sight:
+            self._section.sight.admit(sequence, journal)
 
     def free(self, sequences: Iterable[int]) -> None:
         self.caches.free(sequences)
         self._withdraw(sequences)
+        for sequence in sequences:
+            self._lasting.pop(sequence, None)
+        if self._section.sight:
+            self._section.sight.free(sequences)
 
     def close(self) -> None:
         self._withdraw([sequence for sequences in self._bets for sequence in sequences])
@@ -62,7 +73,8 @@ class Runner:
     def run_whole(self, step: Step, tokens: mx.array) -> mx.array | None:
         """The logits, under way; None after a prefill."""
         slots = self.caches.advance(step.rows, tokens.shape[1])
-        logits: mx.array = self._section.run(tokens, slots, None, eager=False).result
+        side = self._with_lasting(_sequences(step), self._side(step.rows, tokens))
+        logits: mx.array = self._section.run(tokens, slots, None, side, eager=False).result
         if step.work is Work.PREFILL:
             mx.eval(states(slots))
             return None
@@ -71,7 +83,7 @@ class Runner:
 
     def run_on_tokens(self, step: Step, tokens: mx.array) -> tuple[Forward, bytes]:
         """On the head: the paused forward, and the parcel to send."""
-        graph = self._claim(step, b"") or self._build(step, tokens)
+        graph = self._claim(step, b"") or self._build(step, tokens, self._side(step.rows, tokens))
         return graph.forward, self._evaluate(step, graph, b"")
 
     def run_on_parcel(self, step: Step, parcel: Parcel) -> bytes:
@@ -79,21 +91,22 @@ class Runner:
             graph.inlet.fill(parcel)
         else:
             inlet = Inlet(parcel.layout).fill(parcel)
-            graph = self._build(step, inlet.tokens, inlet.result)
+            graph = self._build(step, inlet.tokens, inlet.side, inlet.result)
             graph.forward.abandon()
         return self._evaluate(step, graph, parcel.layout)
 
     def build_on_tokens(self, step: Step, tokens: mx.array) -> None:
         """On the head: build the step after `step`, on the tokens that it will give."""
         if bet := self._bets.get(_sequences(step)):
-            bet.graph = self._build_ahead(bet, tokens)
+            side = self._side([replace(row, start=row.start + 1) for row in step.rows], tokens)
+            bet.graph = self._build_ahead(_sequences(step), tokens, side)
 
     def build_on_inlets(self) -> None:
-        for bet in self._bets.values():
+        for sequences, bet in self._bets.items():
             if bet.layout and not bet.graph and self.builds_ahead:
                 try:
                     inlet = Inlet(bet.layout)
-                    graph = self._build_ahead(bet, inlet.tokens, inlet)
+                    graph = self._build_ahead(sequences, inlet.tokens, inlet.side, inlet)
                 except Exception:  # The step itself will fail in the same way, and be reported.
                     log.debug("Building ahead failed", exc_info=True)
                     continue
@@ -111,17 +124,35 @@ class Runner:
         slots[:] = bet.graph.slots  # With the old arrays gone, the cache is updated in place.
         return _Graph(slots, bet.graph.forward, bet.graph.outlet, bet.graph.inlet)
 
-    def _build(self, step: Step, tokens: mx.array, received: object = None) -> _Graph:
+    def _build(self, step: Step, tokens: mx.array, side: Arrays, received: object = None) -> _Graph:
         section, slots = self._section, self.caches.advance(step.rows, tokens.shape[1])
-        forward = section.run(tokens, slots, received, eager=True)
+        inputs = self._with_lasting(_sequences(step), side)
+        forward = section.run(tokens, slots, received, inputs, eager=True)
         if step.work is Work.PREFILL and section.is_last:
             return _Graph(slots, forward, None)
-        return _Graph(slots, forward, Outlet(tokens, forward.result, section.sends))
+        return _Graph(slots, forward, self._outlet(forward, side))
 
-    def _build_ahead(self, bet: _Bet, tokens: mx.array, inlet: Inlet | None = None) -> _Graph:
-        slots = copy.deepcopy(bet.slots)
-        forward = self._section.run(tokens, slots, inlet and inlet.result, eager=False)
-        return _Graph(slots, forward, Outlet(tokens, forward.result, self._section.sends), inlet)
+    def _build_ahead(
+        self, sequences: _Sequences, tokens: mx.array, side: Arrays, inlet: Inlet | None = None
+    ) -> _Graph:
+        slots, inputs = (
+            copy.deepcopy(self._bets[sequences].slots),
+            self._with_lasting(sequences, side),
+        )
+        forward = self._section.run(tokens, slots, inlet and inlet.result, inputs, eager=False)
+        return _Graph(slots, forward, self._outlet(forward, side), inlet)
+
+    def _side(self, rows: Sequence[Row], tokens: mx.array) -> Arrays:
+        return self._section.sight.side(rows, tokens) if self._section.sight else {}
+
+    def _with_lasting(self, sequences: _Sequences, side: Arrays) -> Arrays:
+        if _LASTING in side:
+            self._lasting[sequences[0]] = {_LASTING: side[_LASTING]}
+        return self._lasting.get(sequences[0], {}) | side
+
+    def _outlet(self, forward: Forward, side: Arrays) -> Outlet:
+        onward = {} if self._section.is_last else side
+        return Outlet(forward.tokens, forward.result, self._section.sends, onward)
 
     def _evaluate(self, step: Step, graph: _Graph, layout: bytes) -> bytes:
         try:

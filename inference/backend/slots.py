@@ -1,4 +1,4 @@
-"""The adapter to mlx-lm's cache classes.
+"""The adapter to mlx-lm's and mlx-vlm's cache classes.
 
 A model's cache is a list of slots, which need not match its layers. A slot is one part, such as
 a KVCache, or a CacheList of parts.
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import CacheList, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 
 Slots = list[Any]
 
@@ -18,7 +18,7 @@ def make_slots(model: Any) -> Slots:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, CacheList):
+    if _is_list(tree):
         tree = tree.caches
     if isinstance(tree, dict):
         tree = list(tree.values())
@@ -66,10 +66,14 @@ def extend(batch: Slots, more: Slots) -> None:
     _each_part(lambda part, other: part.extend(other), batch, more)
 
 
+def _is_list(slot: Any) -> bool:
+    return hasattr(slot, "caches")  # Each library has its own CacheList.
+
+
 def _each_part(operation: Callable[..., Any], *caches: Sequence[Any]) -> Slots:
     def apply(*same: Any) -> Any:
-        if isinstance(same[0], CacheList):
-            return CacheList(*_each_part(operation, *(slot.caches for slot in same)))
+        if _is_list(same[0]):
+            return type(same[0])(*_each_part(operation, *(slot.caches for slot in same)))
         # A part that no layer here fills has no rows, and some such parts cannot be batched.
         return same[0] if same[0] is None or same[0].empty() else operation(*same)
 

@@ -1,4 +1,4 @@
-"""With --fetch-images, puts the images that a request names by URL into it."""
+"""With --allow-image-urls, puts the images that a request names by URL into it."""
 
 import base64
 from collections.abc import Iterator
