@@ -102,11 +102,11 @@ class Sight:
         tiles = [np.array(view["tile_mask"] >= 0) for view in views]
         visible = np.hstack([s & t for s, t in zip(reversed(seen), tiles, strict=True)])
         visible |= at >= prompt.length
-        sees_any = np.asarray(visible.any(axis=1, keepdims=True))
+        sees_any = visible.any(axis=1, keepdims=True)
         mask = mx.array(np.where(sees_any & ~visible, _HIDDEN, 0)).astype(states.dtype)
         side = {
             "cross_attention_mask": mask[None, None],
-            "full_text_row_masked_out_mask": mx.array(sees_any)[None, None],
+            "full_text_row_masked_out_mask": mx.array(sees_any.tolist())[None, None],
         }
         if not prompt.has_begun:  # Each stage keeps them.
             side["cross_attention_states"], prompt.has_begun = states, True
