@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from networking import PROTOCOL_VERSION
 from networking.contacts import MAX_MEMBERS
 from networking.discovery import Announcement, discovering
 
@@ -25,7 +26,8 @@ class Survey:
     peers: Sequence[Sighting]
 
 
-async def survey(addresses: Sequence[str], seconds: float) -> Survey:
+async def survey(addresses: Sequence[str], fingerprint: str | None, seconds: float) -> Survey:
+    """Connects only to nodes that announce `fingerprint`: other clusters are not ours to probe."""
     echoes = await asyncio.gather(*map(_echo, addresses))
     found: dict[str, Announcement] = {}
 
@@ -36,7 +38,7 @@ async def survey(addresses: Sequence[str], seconds: float) -> Survey:
     if working := [address for address, error in zip(addresses, echoes, strict=True) if not error]:
         async with discovering(None, working, remember):
             await asyncio.sleep(seconds)
-    peers = await asyncio.gather(*(_visit(peer) for peer in found.values()))
+    peers = await asyncio.gather(*(_visit(peer, fingerprint) for peer in found.values()))
     return Survey(dict(zip(addresses, echoes, strict=True)), peers)
 
 
@@ -61,7 +63,9 @@ async def _echo(address: str) -> OSError | None:
     return None
 
 
-async def _visit(peer: Announcement) -> Sighting:
+async def _visit(peer: Announcement, fingerprint: str | None) -> Sighting:
+    if (peer.fingerprint, peer.protocol) != (fingerprint, PROTOCOL_VERSION):
+        return Sighting(peer, ())
     # Another machine's loopback address would only lead back here.
     hosts = [h for h in peer.hosts if not h.startswith("127.")] or peer.hosts
     return Sighting(peer, await asyncio.gather(*(_knock(host, peer.port) for host in hosts)))

@@ -111,6 +111,7 @@ async def _drain_on(stop: asyncio.Event, services: Services) -> None:
     await stop.wait()
     log.info("Stopping. Press Ctrl-C again to stop at once.")
     await services.drain()
+    await services.drain()
 
 
 def _allow_open_files(count: int) -> None:

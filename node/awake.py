@@ -14,7 +14,7 @@ def is_working(services: Services) -> bool:
     own = services.view.own
     loading = (p.spec for p in services.view.placements() if p.phase is Phase.LOADING)
     loads = any(stage.node == own.id for spec in loading for stage in spec.stages)
-    return loads or services.stages.sequences > 0
+    return loads or bool(own.inventory.transfers) or services.stages.sequences > 0
 
 
 async def stay_awake(mac: Mac, working: Callable[[], bool]) -> None:

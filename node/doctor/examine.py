@@ -27,18 +27,21 @@ def examine(
             node = find_node(home, interface=interface, api_key=api_key)
             cluster = node.ask("/v1/cluster")
             yield ok("node", f"A node runs at {node.url}. Its cluster has {len(cluster['nodes'])}.")
+            if why := node.ask("/v1/settings")["problem"]:
+                yield warning("settings", why, "Correct the file. The node reads it again by itself.")
         except UsageError as error:
             yield warning("node", str(error), "Its links can be checked only once it answers.")
     else:
         yield warning("node", f"No node is running in {home}.", "Run `node start`.")
 
-    seen = asyncio.run(survey(addresses, LISTEN_SECONDS))
+    fingerprint = key and Identity(key).fingerprint
+    seen = asyncio.run(survey(addresses, fingerprint, LISTEN_SECONDS))
     if mac:
         yield from network.local_network(seen)
         yield from machine.firewall(mac)
     yield from network.multicast(seen, cluster)
     own = {cluster["self"]} if cluster else {node.id for node in running}
-    yield from network.peers(seen, key and Identity(key).fingerprint, own)
+    yield from network.peers(seen, fingerprint, own)
     if cluster:
         yield from network.links(cluster)
     hosts = addresses if interface else ["0.0.0.0"]
