@@ -1,3 +1,10 @@
+import asyncio
+import re
+from contextlib import closing
+from http.client import HTTPConnection
+from aiohttp import web
+from node.api.server import HttpServer, make_app
+from node.sockets import bind
 import urllib.request
 
 import pytest
@@ -46,3 +53,58 @@ def test_only_loopback_needs_no_key():
     access.check_key(["key"], "192.0.2.1")
     with pytest.raises(Failure, match="node key --api"):
         access.check_key([], "192.0.2.1")
+
+
+def status_of(node, method, path, **headers):
+    with closing(HTTPConnection(node.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request(method, path, headers=headers)
+        return connection.getresponse().status
+
+
+def test_every_route_follows_the_rules(nodes):
+    node = nodes.start("--api-key", "s3cret", "--no-mdns")
+    key = {"Authorization": "Bearer s3cret"}
+    routes = list(make_app(services=None, access=None).router.routes())
+    assert len(routes) > 20
+    keyless = set()
+    for route in routes:
+        method, pattern = route.method.replace("*", "POST"), route.resource.canonical
+        path = re.sub(r"\{.*?\}", "x", pattern)
+        assert status_of(node, method, path, Host="other.example", **key) == 403, pattern
+        assert status_of(node, method, path, Origin="http://other.example", **key) == 403, pattern
+        wrong = status_of(node, method, path, Authorization="Bearer s3cre")
+        if {wrong, status_of(node, method, path)} != {401}:
+            keyless.add((method, pattern))
+        if pattern != "/shutdown":
+            assert status_of(node, method, path, **key) not in (401, 403, 500), pattern
+    public = ("/", "/health", "/viewer/{name}")
+    assert keyless == {(method, pattern) for method in ("GET", "HEAD") for pattern in public}
+    for path in ("/viewer/../v1/cluster", "/viewer/%2e%2e/v1/cluster", "/viewer%2Fx", "//health"):
+        assert status_of(node, "GET", path) in (401, 404), path
+    assert status_of(node, "GET", "/health?key=s3cret") == 200
+    assert "s3cret" not in node.log
+
+
+def test_past_the_limit_on_connections_the_answer_is_429(monkeypatch):
+    monkeypatch.setattr("node.api.server.MAX_CONNECTIONS", 3)
+
+    async def scenario():
+        server, sockets = HttpServer(web.Application()), bind(["127.0.0.1"], 0)
+        address = sockets[0].getsockname()
+        await server.start(sockets)
+
+        async def ask():
+            reader, writer = await asyncio.open_connection(*address)
+            writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            return await reader.readuntil(b"\r\n\r\n"), writer
+
+        answers = sorted(await asyncio.gather(*(ask() for _ in range(5))), key=lambda a: a[0])
+        assert [head.split()[1] for head, _ in answers] == [b"404"] * 3 + [b"429"] * 2
+        assert b"Retry-After: 1" in answers[-1][0]
+        for _, writer in answers:
+            writer.close()
+        while b" 429 " in (await ask())[0]:  # There is room again once those have gone.
+            await asyncio.sleep(0.05)
+        await server.stop()
+
+    asyncio.run(asyncio.wait_for(scenario(), 60))

@@ -92,3 +92,26 @@ def test_a_mistake_is_one_line(tmp_path, loopback, options, cause):
         result = run("start", "--home", tmp_path, "--interface", loopback, "--port", 0, *options)
     assert result.returncode == 1
     assert cause in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_help_imports_nothing_slow():
+    timings = run("--help", PYTHONPROFILEIMPORTTIME="1").stderr
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in timings.splitlines()}
+    slow = {
+        "asyncio",
+        "aiohttp",
+        "cryptography",
+        "grpc",
+        "mlx",
+        "pydantic",
+        "psutil",
+        "rich",
+        "ssl",
+    }
+    assert "typer" in imported and not imported & slow
+
+
+def test_completion_is_not_handed_to_node_js(tmp_path):
+    real = script(tmp_path / "js/node", "echo js")
+    asking = {"_NODE_COMPLETE": "complete_bash", "COMP_WORDS": "node sta", "COMP_CWORD": "1"}
+    assert run(path=f"{BIN}:{real}", **asking).stdout.split() == ["start", "status"]

@@ -1,5 +1,7 @@
 import asyncio
 import signal
+import time
+from node.surroundings import ASLEEP_SECONDS
 from dataclasses import replace
 
 import pytest
@@ -12,7 +14,7 @@ from networking.leads import FORGET_AFTER, Leads
 from networking.proto import peer_pb2 as pb
 from node.home import cluster_key
 from node.process import wait_for
-from tests.nodes import cluster
+from tests.nodes import cluster, send
 
 
 def test_nodes_see_each_other_come_and_go(nodes):
@@ -24,8 +26,11 @@ def test_nodes_see_each_other_come_and_go(nodes):
     assert "Traceback" not in third.log
     first.wait_for_members(2)
     second.process.send_signal(signal.SIGSTOP)
+    frozen_at = time.monotonic()
     first.wait_for_members(1)
+    time.sleep(max(0, frozen_at + ASLEEP_SECONDS + 1 - time.monotonic()))
     second.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: "Awake again" in second.log, "it to notice")
     first.wait_for_members(2)
 
 
@@ -48,6 +53,7 @@ def test_open_nodes_join_each_other_and_no_keyed_cluster(nodes, tmp_path):
     for who in ("'keyed' at 127.0.0.1", address):
         wait_for(lambda who=who: f"{who}: it has another cluster key" in first.log, "the reason")
     assert "anyone on this network" in first.log
+    assert send(first, "/v1/cluster/rotate-key", {"key": cluster_key(tmp_path / "a")})[0] == 400
     assert len(cluster(keyed)["nodes"]) == 1
 
 

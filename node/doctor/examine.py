@@ -28,7 +28,7 @@ def examine(
             cluster = node.ask("/v1/cluster")
             yield ok("node", f"A node runs at {node.url}. Its cluster has {len(cluster['nodes'])}.")
             if why := node.ask("/v1/settings")["problem"]:
-                yield warning("settings", why, "Correct the file. The node reads it again by itself.")
+                yield warning("settings", why, "Correct the file. The node then reads it again.")
         except UsageError as error:
             yield warning("node", str(error), "Its links can be checked only once it answers.")
     else:

@@ -1,0 +1,120 @@
+"""What announcements and greetings can make a node do and remember. Nothing here is dialled."""
+
+import logging
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from zeroconf.asyncio import AsyncServiceInfo
+
+from networking import PROTOCOL_VERSION
+from networking.contacts import MAX_ADDRESSES, MAX_STATE_BYTES, is_contact
+from networking.discovery import NAME_SHOWN, NODES, Announcement, read_record
+from networking.identity import Identity
+from networking.leads import MAX_LEADS, Leads
+from networking.membership import MAX_LEFT_OUT, Membership
+from networking.proto import peer_pb2 as pb
+from node.config import Config
+from node.cluster.keys import Keyring
+from node.surroundings import Surroundings, why_rejoin
+
+IDENTITY = Identity("key")
+OWN = Announcement("own", "own", IDENTITY.fingerprint, PROTOCOL_VERSION, ("127.0.0.1",), 1)
+FIELDS = {"name": "studio", "cluster": "abc", "protocol": "1"}
+
+
+def record(properties=FIELDS, node="n1", port=7, hosts=("127.0.0.1",)):
+    name = f"{node}.{NODES}"
+    return AsyncServiceInfo(NODES, name, port, properties=properties, parsed_addresses=list(hosts))
+
+
+def test_a_sound_record_is_read():
+    assert read_record(record()) == Announcement("n1", "studio", "abc", 1, ("127.0.0.1",), 7)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"properties": {}},
+        {"properties": FIELDS | {"protocol": "-1"}},
+        {"properties": FIELDS | {"cluster": None}},
+        {"node": "two words"},
+        {"port": 0},
+        {"hosts": ()},
+        {"hosts": ("::1",)},
+        {"hosts": ("0.0.0.0",)},
+    ],
+)
+def test_a_malformed_record_is_dropped(fault):
+    assert read_record(record(**fault)) is None
+
+
+@given(st.fixed_dictionaries(dict.fromkeys(FIELDS, st.binary(max_size=240) | st.just(b"1"))))
+def test_no_text_record_raises(properties):
+    found = read_record(record(properties))
+    assert found is None or (len(found.name) <= NAME_SHOWN and found.protocol >= 0)
+
+
+@pytest.mark.parametrize(
+    "address", ["unix:/path", "studio:1", "127.0.0.1", "127.0.0.1:70000", "999.0.0.1:1", ""]
+)
+def test_only_an_ipv4_address_and_port_is_a_contact(address):
+    assert is_contact("n1", ["127.0.0.1:7"]) and not is_contact("n1", [address])
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"sender": pb.Contact()},
+        {"sender": pb.Contact(id="n" * 1000)},
+        {"sender": pb.Contact(id="n1", addresses=["127.0.0.1:7"] * (MAX_ADDRESSES + 1))},
+        {"members": [pb.Contact(id="n2", addresses=["unix:/path"])]},
+        {"name": "n" * 1000},
+        {"state": bytes(MAX_STATE_BYTES + 1)},
+    ],
+)
+def test_a_malformed_greeting_is_dropped(fault):
+    membership = Membership(OWN, IDENTITY, ())
+    sound = {"protocol": PROTOCOL_VERSION, "sender": pb.Contact(id="n1")}
+    assert membership.greeted(pb.Greeting(**sound)).HasField("sender")
+    assert not membership.greeted(pb.Greeting(**sound | fault)).HasField("sender")
+
+
+def test_many_leads_push_out_neither_given_ones_nor_those_still_mentioned():
+    leads = Leads(["given:1"])
+    for number in range(10 * MAX_LEADS):
+        leads.mention("member", "member:1", now=0)
+        leads.mention(f"n{number}", f"heard:{number}", now=0)
+    due = leads.due([], now=0)
+    assert len(due) == MAX_LEADS + 1 and {"given:1", "member:1"} <= set(due)
+
+
+def test_many_strangers_do_not_fill_the_log(caplog):
+    membership = Membership(OWN, IDENTITY, ())
+    with caplog.at_level(logging.WARNING):
+        for number in range(1000):
+            membership.announced(Announcement("n", f"n{number}", "other", 1, ("127.0.0.1",), 7))
+    assert len(caplog.records) == MAX_LEFT_OUT
+
+
+@pytest.mark.parametrize(
+    ("now", "seconds", "reason"),
+    [
+        (Surroundings("key", ("b", "a")), 2, None),
+        (Surroundings("key", ("a", "b")), 600, "Awake"),
+        (Surroundings("key", ()), 1, "none"),
+        (Surroundings("new", ("a", "b")), 1, "key"),
+    ],
+)
+def test_when_a_node_rejoins(now, seconds, reason):
+    found = why_rejoin(Surroundings("key", ("a", "b")), now, seconds)
+    assert reason in found if reason else found is None
+
+
+def test_a_damaged_or_missing_key_file_leaves_a_node_its_key(tmp_path):
+    keyring = Keyring(Config("n", tmp_path, key="kept"))
+    (tmp_path / "key.json").write_text("{")
+    keyring.reread()
+    (tmp_path / "key.json").unlink()
+    keyring.reread()
+    assert keyring.key == "kept"

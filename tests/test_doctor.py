@@ -1,0 +1,173 @@
+"""Each cause that `node doctor` names is produced here. A Mac's programs are stand-ins."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from networking import PROTOCOL_VERSION
+from networking.discovery import Announcement, discovering
+from networking.identity import Identity
+from node.doctor import machine
+from node.home import cluster_key
+from node.process import wait_for
+from scripts import namespaces
+from tests.commands import command, command_line, fake_mac
+
+needs_namespaces = pytest.mark.skipif(not namespaces.available(), reason="needs root and iproute2")
+
+
+@pytest.fixture
+def taken():
+    """A port that is ours, and accepts no connection."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield bound.getsockname()[1]
+
+
+def complaints(findings, about=""):
+    """Their levels by check. Other tests' nodes may be on loopback too, hence `about`."""
+    found = [f if isinstance(f, dict) else vars(f) for f in findings]
+    assert all(f["fix"] for f in found if f["level"] != "ok")
+    return {f["check"]: f["level"] for f in found if f["level"] != "ok" and about in f["message"]}
+
+
+def test_peers_with_another_key_another_version_or_a_closed_port(nodes, taken):
+    nodes.start(name="own").wait_for_members(1)
+    ours = Identity(cluster_key(nodes.home)).fingerprint
+
+    def announcing(name, fingerprint, protocol, port=taken):
+        peer = Announcement(f"{name}{taken}", name, fingerprint, protocol, ("127.0.0.1",), port)
+        return discovering(peer, peer.hosts, lambda _: None)
+
+    async def examine(open_port):
+        async with (
+            announcing("stranger", "0" * 16, PROTOCOL_VERSION),
+            announcing("newer", ours, PROTOCOL_VERSION + 1),
+            announcing("walled", ours, PROTOCOL_VERSION),
+            announcing("sound", ours, PROTOCOL_VERSION, open_port),
+        ):
+            arguments = ("doctor", "--port", taken, "--json")
+            return await asyncio.to_thread(command, *arguments, home=nodes.home)
+
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        result = asyncio.run(examine(listening.getsockname()[1]))
+    findings = json.loads(result.stdout)["findings"]
+    assert result.exit_code == 1
+    assert complaints(findings, "'stranger'") == {"key": "warning"}
+    assert complaints(findings, "'newer'") == {"version": "problem"}
+    assert complaints(findings, "'walled'") == {"unreachable": "problem"}
+    assert complaints(findings, f"Port {taken}") == {"port": "warning"}
+    assert [f["level"] for f in findings if "'sound'" in f["message"]] == ["ok"]
+    assert not complaints(findings).keys() & {"multicast", "node"}
+
+
+@needs_namespaces
+def test_a_slow_link_and_members_that_multicast_does_not_reach(nodes):
+    hosts = nodes.enter_context(namespaces.lan(2))
+    options = ("--interface", namespaces.INTERFACE, "--no-mdns", "--peer-port", 7001)
+    first = nodes.start(*options, prefix=hosts[0].prefix)
+    nodes.start(*options, "--peer", f"{hosts[0].address}:7001", prefix=hosts[1].prefix)
+    wait_for(lambda: "joined" in first.log, "the cluster")
+    slow = f"tc qdisc add dev {namespaces.INTERFACE} root tbf rate 40kbit burst 200 limit 50000"
+    subprocess.run([*hosts[1].prefix, *slow.split()], check=True)
+    findings = wait_for(
+        lambda: "link" in complaints(found := on_host(hosts[0], nodes.home)) and found, "slowness"
+    )
+    assert complaints(findings, "'n1' and 'n2'") == {"link": "warning"}
+    assert complaints(findings, "'n1'")["multicast"] == "warning"
+
+
+def on_host(host, home, mac=None):
+    arguments = [*command_line("doctor", "--json", home=home), "--interface", namespaces.INTERFACE]
+    if mac:
+        faking = (
+            f"from node import macos; macos.this_mac = lambda: macos.Mac(macos.Path('{mac.root}'))"
+        )
+        arguments[1:3] = ["-c", f"{faking}; import node.__main__"]
+    return json.loads(subprocess.run([*host.prefix, *arguments], stdout=subprocess.PIPE).stdout)[
+        "findings"
+    ]
+
+
+@needs_namespaces
+def test_blocked_multicast(tmp_path):
+    with namespaces.lan(1) as (host,):
+        forbid = "echo 0 > /proc/sys/net/ipv4/igmp_max_memberships"  # The namespace's own.
+        subprocess.run([*host.prefix, "sh", "-c", forbid], check=True)
+        found = complaints(on_host(host, tmp_path))
+    assert (found["multicast"], found["peers"], found["node"]) == ("problem", "warning", "warning")
+
+
+@needs_namespaces
+def test_no_route_to_a_peer_on_a_mac_names_the_local_network_permission(nodes, tmp_path):
+    here, there = nodes.enter_context(namespaces.lan(2))
+    peer = nodes.start("--interface", namespaces.INTERFACE, prefix=there.prefix)
+    assert peer.peer_port
+    no_route = f"ip route add unreachable {there.address}"
+    subprocess.run([*here.prefix, *no_route.split()], check=True)
+    home = tmp_path / "here"
+    home.mkdir()
+    shutil.copy(nodes.home / "key.json", home)
+    found = complaints(on_host(here, home, fake_mac(tmp_path / "mac", firewall=2, memory_gib=128)))
+    assert found["local_network"] == found["unreachable"] == found["firewall"] == "problem"
+    assert found["gpu_memory"] == "warning"
+
+
+@pytest.mark.parametrize(
+    ("state", "expected"), [(0, {}), (1, {"firewall": "warning"}), (2, {"firewall": "problem"})]
+)
+def test_firewall(tmp_path, state, expected):
+    assert complaints(machine.firewall(fake_mac(tmp_path, firewall=state))) == expected
+
+
+@pytest.mark.parametrize(
+    ("memory_gib", "wired_mb", "advised"),
+    [(16, 0, None), (128, 0, 114688), (128, 114688, None), (32, 8192, 24576)],
+)
+def test_gpu_memory_limit(tmp_path, memory_gib, wired_mb, advised):
+    (found,) = machine.gpu_memory(fake_mac(tmp_path, memory_gib=memory_gib, wired_mb=wired_mb))
+    assert f"iogpu.wired_limit_mb={advised}`" in found.fix if advised else found.fix is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "warned"),
+    [
+        ({}, False),
+        ({"https_proxy": "http://u:secret@proxy.invalid"}, False),
+        ({"HTTP_PROXY": "http://u:secret@proxy.invalid"}, True),
+        ({"all_proxy": "socks5://proxy.invalid", "no_proxy": "localhost"}, True),
+        ({"http_proxy": "http://proxy.invalid", "no_proxy": "localhost, 127.0.0.1"}, False),
+    ],
+)
+def test_proxy_variables(monkeypatch, variables, warned):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    (found,) = machine.proxy()
+    assert bool(complaints([found])) == warned and "secret" not in str(found)
+
+
+@pytest.mark.parametrize(("free", "warned"), [(10**9, True), (10**11, False)])
+def test_little_disk_or_memory(monkeypatch, tmp_path, free, warned):
+    disk, memory = shutil.disk_usage(tmp_path), psutil.virtual_memory()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk._replace(free=free))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=free))
+    found = complaints([*machine.disk(tmp_path / "not/yet/made"), *machine.memory()])
+    assert found == ({"disk": "warning", "memory": "warning"} if warned else {})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a Mac has Accelerate")
+def test_a_slow_blas_is_shown_with_its_fix(tmp_path, taken):
+    (tmp_path / "libopenblas.so.0").touch()  # Found first, and no library.
+    arguments = command_line("doctor", "--port", taken, home=tmp_path)
+    variables = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    shown = subprocess.run(arguments, env=variables, capture_output=True, text=True).stdout
+    assert "warning  OpenBLAS does not load" in shown and "Fix: sudo apt install" in shown
