@@ -20,6 +20,15 @@ MAX_RESOLVING = 256
 NAME_SHOWN = 60  # A TXT value holds 255 bytes.
 
 
+def _without_traceback(record: logging.LogRecord) -> bool:
+    record.exc_info = None
+    return True
+
+
+# zeroconf would print one whenever it sends from an address that has just gone.
+logging.getLogger("zeroconf").addFilter(_without_traceback)
+
+
 @dataclass(frozen=True)
 class Announcement:
     id: str

@@ -1,17 +1,17 @@
 import asyncio
 import re
+import urllib.request
 from contextlib import closing
 from http.client import HTTPConnection
-from aiohttp import web
-from node.api.server import HttpServer, make_app
-from node.sockets import bind
-import urllib.request
 
 import pytest
+from aiohttp import web
 
 from inference.failure import Failure
 from node.api.access import Access
+from node.api.server import HttpServer, make_app
 from node.process import DIRECT
+from node.sockets import bind
 from tests.nodes import send
 
 

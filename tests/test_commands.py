@@ -107,7 +107,7 @@ def terminal(arguments):
 
 def test_a_conversation_on_a_terminal_keeps_its_history(two, home):
     def prompt_tokens():
-        lines = (line for line in two[0].log.splitlines() if "/v1/chat/completions" in line)
+        lines = (line for line in two[0].log.splitlines() if "POST '/v1/chat" in line)
         return [int(line.split(" tokens in")[0].split()[-1]) for line in lines]
 
     options = ("--model", "tiny", "--max-tokens", 8, "--temperature", 0, "--url", two[0].url)

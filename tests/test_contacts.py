@@ -14,8 +14,8 @@ from networking.identity import Identity
 from networking.leads import MAX_LEADS, Leads
 from networking.membership import MAX_LEFT_OUT, Membership
 from networking.proto import peer_pb2 as pb
-from node.config import Config
 from node.cluster.keys import Keyring
+from node.config import Config
 from node.surroundings import Surroundings, why_rejoin
 
 IDENTITY = Identity("key")

@@ -1,7 +1,6 @@
 import asyncio
 import signal
 import time
-from node.surroundings import ASLEEP_SECONDS
 from dataclasses import replace
 
 import pytest
@@ -14,6 +13,7 @@ from networking.leads import FORGET_AFTER, Leads
 from networking.proto import peer_pb2 as pb
 from node.home import cluster_key
 from node.process import wait_for
+from node.surroundings import ASLEEP_SECONDS
 from tests.nodes import cluster, send
 
 
