@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from inference.backend.gateway import Backend
-from inference.tasks import race
+from inference.tasks import race, together, within
 from networking import PROTOCOL_VERSION
 from networking.discovery import Announcement
 from networking.interfaces import addresses_of
@@ -20,14 +20,14 @@ from networking.membership import Membership
 from networking.presence import Presence
 from networking.server import Server
 from node.api.access import Access
-from node.api.observe import METERS
+from node.api.observe import METERS, Meters
 from node.api.routes.operations import KEYS, STOP
 from node.api.server import MAX_CONNECTIONS, HttpServer, make_app
 from node.awake import is_working, stay_awake
 from node.banner import banner
 from node.cluster.keys import Keyring, Keys
 from node.cluster.messages import NodeState
-from node.cluster.services import Services
+from node.cluster.services import DRAIN_SECONDS, Services
 from node.cluster.view import ClusterView
 from node.config import Config, UsageError, usable_addresses
 from node.macos import this_mac
@@ -91,7 +91,7 @@ async def run_node(config: Config) -> None:
         work = [membership.run(), services.run(), follow(first, config.interface, keyring, rejoin)]
         if mac := this_mac():
             work.append(stay_awake(mac, lambda: app[METERS].working > 0 or is_working(services)))
-        await race(_drain_on(stop, services), *work)
+        await race(_drain_on(stop, services, app[METERS]), *work)
 
 
 def _stop_on_signals() -> asyncio.Event:
@@ -107,11 +107,14 @@ def _stop_on_signals() -> asyncio.Event:
     return stop
 
 
-async def _drain_on(stop: asyncio.Event, services: Services) -> None:
+async def _drain_on(stop: asyncio.Event, services: Services, meters: Meters) -> None:
+    async def answered() -> None:
+        while meters.working:  # Also those still being read, prepared or written.
+            await asyncio.sleep(0.05)
+
     await stop.wait()
     log.info("Stopping. Press Ctrl-C again to stop at once.")
-    await services.drain()
-    await services.drain()
+    await together(services.drain(), within(DRAIN_SECONDS, answered()))
 
 
 def _allow_open_files(count: int) -> None:

@@ -80,6 +80,7 @@ def test_a_slow_link_and_members_that_multicast_does_not_reach(nodes):
     findings = wait_for(
         lambda: "link" in complaints(found := on_host(hosts[0], nodes.home)) and found, "slowness"
     )
+    subprocess.run([*hosts[1].prefix, *slow.replace("add", "del").split()[:6]], check=True)
     assert complaints(findings, "'n1' and 'n2'") == {"link": "warning"}
     assert complaints(findings, "'n1'")["multicast"] == "warning"
 

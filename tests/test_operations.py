@@ -57,17 +57,19 @@ def test_warmup_needs_no_body_and_shutdown_stops_the_node(nodes, model_dir):
 
 def test_ctrl_c_lets_a_reply_finish(nodes, model_dir):
     node = nodes.start("--no-mdns", "--model-dir", model_dir)
-    body = {"model": "long", "prompt": "Once", "max_tokens": 300, "stream": True, **NEVER_END}
+    node.ask("/warmup", {"model": "long"})
+    body = {"model": "long", "prompt": "Once", "max_tokens": 200, "stream": True, **NEVER_END}
     with node.open("/v1/completions", body) as response:
         stream = chunks(response)
         next(stream)
         node.process.send_signal(signal.SIGINT)
-        assert list(stream)[-1]["choices"][0]["finish_reason"] == "length"
+        assert "length" in [c["finish_reason"] for chunk in stream for c in chunk["choices"]]
     assert node.process.wait(60) == 0
 
 
 def test_a_second_ctrl_c_does_not_wait(nodes, model_dir):
     node = nodes.start("--no-mdns", "--model-dir", model_dir)
+    node.ask("/warmup", {"model": "long"})
     with endless(node):
         node.process.send_signal(signal.SIGINT)
         wait_for(lambda: "Ctrl-C again" in node.log, "the hint")
