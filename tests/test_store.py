@@ -118,6 +118,7 @@ def test_a_folder_on_one_node_serves_all_and_is_never_deleted(trio, tiny):
     assert count() > 3
     (folder / "chat_template.jinja").write_text("abc")
     wait_for(lambda: count() == 3, "the new template")
+    trio[1].ask("/v1/cluster/unload", {"model": "lab/lent"})
     missing = payload(tiny) - max(size_of(e.recorded()) for e in entries(trio[1], "lab/lent"))
     assert trio[1].ask("/v1/models/pull", {"model": "lab/lent"})["fetched"] == missing
     assert missing < payload(tiny) and len(entries(trio[1], "lab/lent")) == 1

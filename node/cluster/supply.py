@@ -88,7 +88,9 @@ class Supply:
         missing = set(wanted).difference(*sound)
         if missing:
             await self._transfer(Fetch(entry, size_of(wanted), missing, may_download))
-        await self._on_disk(self._store.prune, entry)
+        placed = self._view.placements(entry.model)
+        if all(placement.spec.fingerprint == entry.fingerprint for placement in placed):
+            await self._on_disk(self._store.prune, entry)
         await self._holdings.rescan()
         return size_of(missing)
 

@@ -1,9 +1,10 @@
 """Routes that add a model to the store and remove it."""
 
 from ipaddress import ip_address
+from typing import Annotated
 
 from aiohttp import web
-from pydantic import Field
+from pydantic import StringConstraints
 
 from inference.failure import Failure, Kind
 from node.api.http import SERVICES, read_json
@@ -15,7 +16,7 @@ PLACES = {"model-dir": "a --model-dir", "cache": "the Hugging Face cache"}
 
 
 class ModelBody(Body):
-    model: str = Field(pattern=r"\S")
+    model: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 @routes.post("/v1/models/pull")
