@@ -104,6 +104,10 @@ class PipelineSpec:
     seconds: float = 0.0  # Predicted, for a token.
     min_nodes: int | None = None  # If a client asked for it.
 
+    def __post_init__(self) -> None:
+        if not 0 < len(set(self.nodes)) == len(self.stages) == len(self.footprints):
+            raise ValueError("a pipeline needs stages, each with its own node and a footprint")
+
     @property
     def nodes(self) -> list[str]:
         return [stage.node for stage in self.stages]

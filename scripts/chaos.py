@@ -30,6 +30,7 @@ from scripts.soak import CONFIG, NEVER_END
 
 NODES, STREAMS, KEY = 4, 8, "chaos"
 FAULTS = ("kill", "stop", "restart", "partition", "loss")
+SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 LOSS_PERCENT, LOSS_SECONDS = 10, 2
 
 
@@ -102,7 +103,7 @@ class Stream(threading.Thread):
         self.ingress, self._lab, self._outcomes = number % NODES, lab, outcomes
         sampling = {"seed": number, "frequency_penalty": 0.1} if number % 2 else {"temperature": 0}
         self._body = {"model": "model", "prompt": "chaos" * (number + 1), "stream": True}
-        self._body |= {"max_tokens": 150 + 10 * number, **sampling, **NEVER_END}
+        self._body |= {"max_tokens": 100 + 10 * number, **sampling, **NEVER_END}
         self.heard: list[float] = []
         self.stopping = False
         self._expected = self._reply()
@@ -153,7 +154,7 @@ def pause_after(lab: Lab, streams: list[Stream], kind: str, victim: int) -> floa
 def run(hosts: list[namespaces.Host], faults: int, home: Path) -> bool:
     draw, outcomes, pauses = random.Random(0), Counter[str](), defaultdict(list)
     with ExitStack() as stack:
-        write_tokenizer(write_weights(home / "model", CONFIG), 512)
+        write_tokenizer(write_weights(home / "model", CONFIG | SMALL), 512)
         lab = Lab(hosts, home, stack)
         streams = [Stream(number, lab, outcomes) for number in range(STREAMS)]
         for stream in streams:
@@ -181,6 +182,7 @@ def main() -> None:
     parser.add_argument("--hosts", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.hosts:  # The clients need a host on that network too.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the network goes too.
         with namespaces.lan(NODES + 1) as (*hosts, client):
             listed = json.dumps([vars(host) for host in hosts])
             again = [sys.executable, "-m", "scripts.chaos", *sys.argv[1:], "--hosts", listed]

@@ -1,8 +1,12 @@
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors.numpy import load_file
 
 from inference.backend.loading import profile_model
+from inference.backend.resident import Resident
+from inference.spec import Shard
 from node.policy.placement import stage_bytes
 from node.process import wait_for
 from tests.models import LLAMA
@@ -56,3 +60,14 @@ def test_placement_by_memory_and_heads_on_opposite_nodes(nodes, make_model, on_m
     with ThreadPoolExecutor(len(jobs)) as pool:
         texts = list(pool.map(lambda job: complete(*job, max_tokens=40), jobs))
     assert texts == [unsplit[model] for _, model in jobs]
+
+
+def test_a_shard_reuses_the_weights_that_are_in_memory(backend, on_mlx, tiny):
+    resident, names = Resident(), load_file(tiny / "model.safetensors").keys()
+    on_mlx(asyncio.run(backend.load(tiny, Shard(1, 3), resident)).close)
+    before = dict(resident.keep_only(names))
+    on_mlx(asyncio.run(backend.load(tiny, Shard(2, 4), resident)).close)
+    after = dict(resident.keep_only(names))
+    assert {name.split(".")[2] for name in after} == {"2", "3"}
+    assert {name.split(".")[2] for name in after if after[name] is before.get(name)} == {"2"}
+    on_mlx(resident.close)

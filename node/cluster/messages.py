@@ -88,6 +88,10 @@ class Reserve:
     size: int
     replacing: tuple[str, ...] = ()  # Condemned pipelines, whose memory counts as free.
 
+    def __post_init__(self) -> None:
+        if self.size < 0:
+            raise ValueError("a lease cannot be negative")
+
 
 @dataclass(frozen=True)
 class Unload:

@@ -155,7 +155,7 @@ class Stages:
 
     async def _reserve(self, ask: Reserve) -> None:
         spec, resident = ask.spec, Resident()
-        if not self.view.own.takes_work:
+        if not self.view.own.takes_work or self.view.own.id not in spec.nodes:
             raise self.view.lost(self.view.own.id)
         for old in [stage for stage in self._held.values() if stage.spec.model == spec.model]:
             if old.life.reason:
