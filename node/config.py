@@ -4,8 +4,10 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from inference.spec import Dtype
+# As in inference.spec, which is too slow to import for --help. mypy keeps this within that one.
+Dtype = Literal["float32", "float16", "bfloat16"]
 
 DEFAULT_HOME = Path("~/.ringlet")
 DEFAULT_PORT = 5280

@@ -108,3 +108,18 @@ def test_past_the_limit_on_connections_the_answer_is_429(monkeypatch):
         await server.stop()
 
     asyncio.run(asyncio.wait_for(scenario(), 60))
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET / HTTP/1.1\r\nHo"])
+def test_a_connection_without_a_request_is_closed(monkeypatch, sent):
+    monkeypatch.setattr("node.api.server.IDLE_SECONDS", 0.1)
+
+    async def scenario():
+        server, sockets = HttpServer(web.Application()), bind(["127.0.0.1"], 0)
+        await server.start(sockets)
+        reader, writer = await asyncio.open_connection(*sockets[0].getsockname())
+        writer.write(sent)
+        assert await reader.read() == b""
+        await server.stop()
+
+    asyncio.run(asyncio.wait_for(scenario(), 20))

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from inference.spec import Dtype
 from node.cli.common import PORT, Home, checked_ttl, option, plain_errors
 from node.config import (
     DEFAULT_HOME,
     Config,
+    Dtype,
     UsageError,
     machine_name,
     parse_peer,
