@@ -58,6 +58,20 @@ VISION: dict[str, tuple[Config, list[str], str, Config]] = {
         "<start_of_image>",
         _SQUARE | {"image_processor_type": "Gemma3ImageProcessor", "image_seq_length": 16},
     ),
+    "gemma4": (
+        {
+            "text_config": DECODER
+            | {"model_type": "gemma4_text", "use_bidirectional_attention": "vision"}
+            | {"sliding_window": 24, "sliding_window_pattern": 2, "global_head_dim": 16}
+            | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
+            | {"num_kv_shared_layers": 0},
+            "vision_config": _TOWER | {"head_dim": 16, "num_key_value_heads": 2},
+            "image_token_id": 258,
+        },
+        ["<|image>", "<|image|>", "<image|>"],
+        "<|image|>",
+        {"image_processor": {"patch_size": 14, "max_soft_tokens": 12}},
+    ),
     "mllama": (
         {
             # As in the real model, the image's token lies past the vocabulary.
@@ -71,6 +85,8 @@ VISION: dict[str, tuple[Config, list[str], str, Config]] = {
         _SQUARE | {"image_processor_type": "MllamaImageProcessor", "max_image_tiles": 4},
     ),
 }
+_GEMMA_NAMES = ["boi_token", "image_token", "eoi_token"]
+_TOKEN_NAMES = {"gemma3": _GEMMA_NAMES, "gemma4": _GEMMA_NAMES, "mllama": ["bos_token"]}
 _TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}: "
     "{% for part in message.content %}{{ 'MARK' if part.type == 'image' else part.text }}"
@@ -90,8 +106,7 @@ def write_vision(folder: Path, model_type: str) -> Path:
         module.Model(update_module_configs(settings, module, given, ["text", "vision"])),
         config,
     )
-    names = {"gemma3": ["boi_token", "image_token", "eoi_token"], "mllama": ["bos_token"]}
-    named = dict(zip(names.get(model_type, ()), tokens, strict=False))
+    named = dict(zip(_TOKEN_NAMES.get(model_type, ()), tokens, strict=False))
     write_tokenizer_with(folder, tokens, chat_template=_TEMPLATE.replace("MARK", mark), **named)
     for name in ("preprocessor_config.json", "processor_config.json"):
         (folder / name).write_text(json.dumps(processor))

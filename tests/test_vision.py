@@ -90,7 +90,7 @@ def test_split_equals_mlx_vlm_alone_batched_and_replayed(
             assert_same(await ring.reply(replace(journals[1], reply=begun)), expected[1][3:])
 
     asyncio.run(check((0, 4)))
-    if name != "gemma3":  # Others' large images are cut between steps.
+    if not name.startswith("gemma"):  # Others' large images are cut between steps.
         monkeypatch.setattr("inference.images.LONGEST_UNCUT", 0)
     asyncio.run(check((0, 1, 2, 4)))
 

@@ -22,6 +22,9 @@ class VisionModel(nn.Module):  # type: ignore[misc]
         # Such a model keeps its last prompt's positions in itself, unless it is given them.
         self.takes_positions = hasattr(self.whole.language_model, "get_rope_index")
         self.attends_across = any("cross_attn" in layer for layer in self.layers)
+        decoder = self.whole.language_model.get("model")
+        if hasattr(decoder, "_apply_blockwise_bidirectional_overlay"):
+            decoder._apply_blockwise_bidirectional_overlay = _within_images
 
     @property
     def layers(self) -> Any:
@@ -44,3 +47,11 @@ class VisionModel(nn.Module):  # type: ignore[misc]
             "cross_attention_states": mx.zeros((rows, 1, like.size), like.dtype),
             "full_text_row_masked_out_mask": mx.zeros((rows, 1, length, 1), mx.bool_),
         }
+
+
+def _within_images(mask: mx.array, token_types: mx.array) -> mx.array:
+    """Lets an image's tokens see each other. Gemma 4's own does so only with no cache."""
+    is_image = token_types == 1
+    runs = mx.cumsum(~is_image, axis=1)
+    same = (runs[:, :, None] == runs[:, None]) & is_image[:, :, None] & is_image[:, None]
+    return mask | mx.pad(same, [(0, 0), (0, 0), (mask.shape[-1] - same.shape[-1], 0)])[:, None]
