@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import threading
 import wave
 from functools import partial
@@ -14,6 +15,7 @@ import openai
 import pytest
 from mlx_lm import load
 
+from inference.backend.eyes import load_eyes
 from inference.backend.reranking import CLOSING, OPENING
 from scripts import media_checkpoints as write
 from tests.models import BASE, NEVER_END
@@ -36,7 +38,10 @@ def models(tmp_path_factory, on_mlx, make_model):
     on_mlx(write.write_speaker, root / "speaker")
     on_mlx(write.write_enhancer, root / "enhancer")
     on_mlx(write.write_listener, root / "listener")
-    for name in ("seer", "speaker", "raw"):
+    # This architecture's processor trusts a folder's code, whatever it is told.
+    config = shutil.copytree(root / "seer", root / "trusting") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "inkling"}))
+    for name in ("seer", "speaker", "raw", "trusting"):
         plant_code(root / name, root / "code-ran")
     return root
 
@@ -196,6 +201,18 @@ def test_urls_are_fetched_only_by_option_and_paths_never_read(two, tmp_path):
             with pytest.raises(openai.BadRequestError):
                 look(two[node], named(bad))
         server.shutdown()
+
+
+def test_no_code_runs_though_a_processor_would_run_it(two, models, on_mlx, tmp_path, monkeypatch):
+    messages = [{"role": "user", "content": [image_part(noise(0))]}]
+    refusal(two[0], "/v1/chat/completions", model="trusting", messages=messages)
+    assert not (models / "code-ran").exists()
+
+    unguarded = shutil.copytree(models / "trusting", tmp_path / "unguarded")
+    plant_code(unguarded, tmp_path / "code-ran")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
+    on_mlx(load_eyes, unguarded)
+    assert (tmp_path / "code-ran").exists()
 
 
 def samples_of(data):

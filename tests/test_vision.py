@@ -3,6 +3,7 @@ import gc
 import io
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -147,6 +148,12 @@ GREY = Image.new("RGB", (16, 8), (128, 128, 128))
 )
 def test_pictures_decode_alike(data, level):
     assert np.asarray(decode_picture(data)) == pytest.approx(np.full((8, 16, 3), level), abs=2)
+
+
+def test_a_heic_photo_is_upright():
+    pixels = np.asarray(decode_picture((Path(__file__).parent / "turned.heic").read_bytes()))
+    assert pixels.shape == (128, 64, 3)
+    assert pixels[0, 0, 0] > 250 and pixels[-1, 0, 0] < 135
 
 
 def test_exif_rotation_is_honoured():
