@@ -212,6 +212,8 @@ def test_no_code_runs_though_a_processor_would_run_it(two, models, on_mlx, tmp_p
     plant_code(unguarded, tmp_path / "code-ran")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
     on_mlx(load_eyes, unguarded)
+    assert not (tmp_path / "code-ran").exists()
+    on_mlx(load_eyes, unguarded, trust_remote_code=True)
     assert (tmp_path / "code-ran").exists()
 
 

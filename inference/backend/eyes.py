@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from inference.backend.folders import has_vision, read_json
+from inference.backend.trust import allow_remote_code
 from inference.eyes import Eyes, Spelling
 from inference.failure import Failure, Kind
 from inference.pictures import decode_picture
@@ -20,6 +21,7 @@ class Processor:
     def __init__(self, path: Path, trust_remote_code: bool) -> None:
         from mlx_vlm.utils import get_model_and_args, load_processor  # Takes seconds.
 
+        allow_remote_code(trust_remote_code)
         get_model_and_args(read_json(path / "config.json"))  # Importing a model installs its own.
         self._processor = load_processor(path, False, trust_remote_code=trust_remote_code)
         self.tokenizer = getattr(self._processor, "tokenizer", self._processor)

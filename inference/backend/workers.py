@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from inference.backend.folders import blaming_the_model
+from inference.backend.trust import allow_remote_code
 from inference.failure import Failure, Kind
 from inference.jobs import Job, JobResult, LoadedWorker
 from inference.kinds import ModelKind
@@ -43,6 +44,7 @@ def load_worker(
     path: Path, kind: ModelKind, dtype: Dtype | None = None, trust_remote_code: bool = False
 ) -> LoadedWorker:
     with blaming_the_model():
+        allow_remote_code(trust_remote_code)
         module, name = _LOADERS[kind]
         load = getattr(import_module(f"inference.backend.{module}"), name)
         worker = _Worker(kind, load(path, dtype, trust_remote_code))
