@@ -5,7 +5,7 @@ from inference.backend.loading import profile_model
 from node.policy.placement import stage_bytes
 from node.process import wait_for
 from tests.models import NEVER_END
-from tests.nodes import chunks, cluster, endless, holders
+from tests.nodes import chunks, cluster, endless, holders, send
 
 SEEDED = {"model": "long", "prompt": "Once", "seed": 5, "frequency_penalty": 0.01, **NEVER_END}
 
@@ -62,7 +62,17 @@ def test_a_reply_waits_for_a_node_that_it_cannot_do_without(nodes, model_dir, on
         pipeline = cluster(first)["placements"][0]["id"]
         second.process.kill()
         wait_for(lambda: not cluster(first)["placements"], "the pipeline to end")
+        status, answer = send(first, "/v1/cluster/load", {"model": "long"})
+        assert status == 503 and repr(second.name) in answer["error"]["message"]
         third = nodes.start(*options)
         wait_until_moved(first, pipeline)
         assert sorted(holders(first, "long")) == [first.name, third.name]
         assert len(list(islice(texts(stream), 10))) == 10
+
+
+def test_the_last_node_carries_on_alone(nodes, model_dir):
+    first, second = nodes.cluster(2, "--model-dir", model_dir, "--min-nodes", 2)
+    with endless(first):
+        pipeline = cluster(first)["placements"][0]["id"]
+        second.process.kill()
+        wait_until_moved(first, pipeline)

@@ -159,3 +159,11 @@ def test_pins_load_at_start_and_a_machine_short_of_memory_stops_requests(nodes, 
     with endless(node) as response:
         assert list(chunks(response))[-1]["error"]["code"] == "out_of_memory"
     assert loaded(node) == ["long"]
+
+
+def test_a_profiles_ttl_holds_until_the_next_request(node):
+    tables = {"models": {"a": {"profiles": {"brief": {"ttl": 500}}}}}
+    assert send(node, "/v1/settings", tables, method="PATCH")[0] == 200
+    for name, ttl in (("a:brief", 500), ("a", None)):
+        complete(node, name)
+        assert load(node, "a")[1]["ttl"] == ttl

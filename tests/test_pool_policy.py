@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from inference.scheduling.groups import demand_of
 from inference.spec import Footprint
 from node.policy.eviction import Tenant, after_evicting, choose_victims, longest_context
-from node.policy.health import STUCK_SECONDS, Watchdog, mutually_connected
+from node.policy.health import STUCK_SECONDS, Watchdog, is_allocation_failure, mutually_connected
 from node.policy.ledger import Ledger
 
 OLD, NEW = Tenant("1", "old", {"a": 10}, idle_since=1), Tenant("2", "new", {"a": 30}, idle_since=2)
@@ -97,3 +97,9 @@ def test_watchdog(progress, cpu_share, stuck):
     watchdog, seconds = Watchdog(), range(int(STUCK_SECONDS) + 2)
     verdicts = [watchdog.is_stuck(progress * now, now, cpu_share * now) for now in seconds]
     assert verdicts == [False] * (len(seconds) - 1) + [stuck]
+
+
+def test_allocation_failures_are_told_from_a_models_faults():
+    assert is_allocation_failure("RuntimeError: [malloc] Unable to allocate 8 bytes.")
+    assert is_allocation_failure("[METAL] Command buffer execution failed: Insufficient Memory")
+    assert not is_allocation_failure("Model type novel not supported.")

@@ -10,6 +10,7 @@ from inference.tasks import within
 from node.cluster.messages import Condition
 from node.cluster.placer import Placer
 from node.cluster.view import ClusterView
+from node.weights.outline import known_to_differ
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ class Failover:
                 why = str(failure)
                 await within(RETRY_SECONDS, self._until_others_than(members))
                 continue
-            if spec.fingerprint != old.fingerprint:
+            if known_to_differ(spec.fingerprint, old.fingerprint):
                 message = f"The files of {old.model!r} changed during this request. Ask again."
                 raise Failure(Kind.UNAVAILABLE, message, code="model_changed")
             return spec

@@ -20,7 +20,7 @@ class Heads:
         rpc, get = stages.rpc, self._get
         rpc.serve(messages.START, self._start)
         rpc.serve(messages.AWAIT_READY, lambda pipeline: get(pipeline).ready())
-        rpc.serve_stream(messages.GENERATE, lambda ask: get(ask.pipeline).generate(ask.journal))
+        rpc.serve_stream(messages.GENERATE, lambda ask: get(ask.pipeline).generate(ask))
         rpc.serve(messages.WORK, lambda ask: get(ask.pipeline).work(ask.job))
         rpc.serve(messages.KEEP, self._keep)
         rpc.serve(messages.UNLOAD, self._unload)

@@ -51,8 +51,6 @@ class Reply:
             # Nothing fits on a node that has just gone; that is failover's business.
             if 0 < longest < self._longest:
                 raise too_long(self._longest, longest)
-            if self._ttl is not None:
-                await self._ingress.placer.keep(self.model, self._ttl)
             self._started = time.perf_counter()
 
     async def events(self) -> AsyncGenerator[Event]:
@@ -84,7 +82,7 @@ class Reply:
     async def _follow(
         self, transcript: Transcript, outbox: Mailbox[Event | None], spec: PipelineSpec
     ) -> None:
-        ask = Generate(spec.id, transcript.journal())
+        ask = Generate(spec.id, transcript.journal(), self._ttl)
         async with aclosing(self._ingress.rpc.stream(spec.head, messages.GENERATE, ask)) as stream:
             async for progress in stream:
                 if progress.tokens and not self._first_token_at:

@@ -109,7 +109,7 @@ class Library:
     async def describe(self, model: str) -> Described:
         """From the headers alone."""
         holding = await self._catalog.current(model)
-        fingerprint = holding.revision
+        fingerprint = holding.fingerprint or holding.revision
         if len(self._view.nodes) > 1:  # Alone, there is nothing to mix with: spare the hashing.
             fingerprint = await self._holdings.fingerprint(holding)
         folder = await self._for_loaders(holding)

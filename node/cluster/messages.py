@@ -121,6 +121,7 @@ class DoJob:
 class Generate:
     pipeline: str
     journal: Journal
+    ttl: float | None = None  # Its profile's, which holds until the next request.
 
 
 # To a placer. Answers once the pipeline is ready.

@@ -12,13 +12,12 @@ from inference.engine import Engine
 from inference.events import Progress
 from inference.failure import Failure, Kind
 from inference.jobs import Job, JobResult
-from inference.request import Journal
 from inference.scheduling.scheduler import Pace
 from inference.shards import LoadedShard
 from inference.tasks import race, together, within
 from node.cluster import messages
 from node.cluster.lifetime import Lifetime
-from node.cluster.messages import Condition, Phase, Placement
+from node.cluster.messages import Condition, Generate, Phase, Placement
 from node.cluster.pool import PipelineRoom, Pool
 from node.cluster.stages import HeldStage, Stages, lease_refused, pipeline_gone, release_everywhere
 from node.cluster.tenancy import Tenancy
@@ -47,6 +46,7 @@ class Pipeline:
         self._stage, self._host, self._view = stage, host, host.stages.view
         self._engine: Engine | None = None
         self._ttl: float | None = None
+        self._profile_ttl: float | None = None
         self._clock = asyncio.get_running_loop().time
         self._started = self._clock()
         self._ready, self._retiring = asyncio.Event(), asyncio.Event()
@@ -58,7 +58,8 @@ class Pipeline:
     def ttl(self) -> float | None:
         if self._host.pool.is_pinned(self.spec.model):
             return None
-        return self._host.default_ttl(self.spec.model) if self._ttl is None else self._ttl
+        ttls = self._profile_ttl, self._ttl, self._host.default_ttl(self.spec.model)
+        return next((ttl for ttl in ttls if ttl is not None), None)
 
     def placement(self) -> Placement:
         loading = round(self._clock() - self._started, 1) if self.phase is Phase.LOADING else 0
@@ -69,10 +70,11 @@ class Pipeline:
     async def ready(self) -> None:
         await self._life.reach(self._ready)
 
-    async def generate(self, journal: Journal) -> AsyncGenerator[Progress]:
+    async def generate(self, ask: Generate) -> AsyncGenerator[Progress]:
         async with self._use():
             assert self._engine
-            async with aclosing(self._engine.generate(journal)) as news:
+            self._profile_ttl = ask.ttl
+            async with aclosing(self._engine.generate(ask.journal)) as news:
                 async for progress in news:
                     yield progress
 
@@ -83,7 +85,7 @@ class Pipeline:
             return await self._host.stages.backend.executor.run(worker.work, job)
 
     def keep(self, ttl: float) -> None:
-        self._ttl = ttl
+        self._ttl, self._profile_ttl = ttl, None
         if self.phase is Phase.READY:
             self.tenancy.rest()
 

@@ -14,6 +14,7 @@ from node.cluster.planner import Planner
 from node.cluster.pool import Pool
 from node.cluster.stages import release_everywhere
 from node.policy.eviction import Tenant
+from node.policy.health import is_allocation_failure
 from node.policy.placement import placer_of
 
 ATTEMPTS = 5
@@ -89,6 +90,9 @@ class Placer:
         try:
             return await self._place(ask)
         except Failure as failure:
+            if is_allocation_failure(failure.message):
+                message = f"A node ran out of memory while loading {ask.model!r}. {failure}"
+                raise Failure(Kind.UNAVAILABLE, message, code="out_of_memory") from failure
             # The model's own fault, unlike a lack of room or a lost peer.
             if failure.kind in (Kind.INVALID, Kind.INTERNAL):
                 self._failed[ask.model] = revision, Failure(**vars(failure))

@@ -13,6 +13,7 @@ from node.cluster.messages import NodeState
 from node.cluster.pool import Pool
 from node.policy.admission import admit, footprint
 from node.policy.eviction import Tenant
+from node.policy.placement import stage_bytes
 
 SETTLE_SECONDS = 1.0
 CLEARLY_FASTER = 0.7  # Of the time for a token. The gap keeps noise from moving a model back.
@@ -54,9 +55,13 @@ class Planner:
         try:
             found, victims = await deciding
         except Failure as failure:
-            if failure.kind is Kind.CANNOT_FIT and (names := self._left_out()):
-                message = f"{failure} Not counted, since some links to them are down: {names}."
-                raise Failure(Kind.UNAVAILABLE, message, code="node_unreachable") from failure
+            absent = [*self._left_out(), *view.missed()]
+            with_them = sum(node.budget for node in (*nodes.values(), *absent))
+            needed = stage_bytes(profile, 0, len(profile.layers))
+            if failure.kind is Kind.CANNOT_FIT and absent and needed <= with_them:
+                names = ", ".join(sorted(repr(node.name) for node in absent))
+                message = f"A needed node is gone or cannot be reached: {names}. {failure}"
+                raise Failure(Kind.UNAVAILABLE, message, code="node_lost") from failure
             raise
         spec = PipelineSpec(
             id=secrets.token_hex(6),
@@ -82,9 +87,9 @@ class Planner:
         faster = staying and new.spec.seconds < CLEARLY_FASTER * staying.seconds
         return new.spec if faster and not new.victims and new.spec.nodes != old.nodes else None
 
-    def _left_out(self) -> list[str]:
-        willing = {node.id for node in self._view.nodes.values() if node.takes_work}
-        return sorted(map(self._view.name_of, willing.difference(self._view.workers())))
+    def _left_out(self) -> list[NodeState]:
+        workers = self._view.workers()
+        return [n for n in self._view.nodes.values() if n.takes_work and n.id not in workers]
 
 
 def _device_of(node: NodeState) -> str:

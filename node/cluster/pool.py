@@ -56,12 +56,17 @@ class Pool:
     def is_pinned(self, model: str) -> bool:
         return bool(self._settings.of(model).pin)
 
-    def longest_context(self, spec: PipelineSpec, gone: Sequence[Tenant]) -> int:
-        rooms = after_evicting(self.rooms(spec.model), gone)
-        return longest_context(spec.footprints, [rooms.get(node, 0) for node in spec.nodes])
+    def rooms_in_time(self, model: str) -> dict[str, int]:
+        """The same once all requests have ended, if only pinned models stay."""
+        rooms = {node.id: node.budget for node in self.view.nodes.values()}
+        for spec in (placement.spec for placement in self.view.placements()):
+            if spec.model != model and self.is_pinned(spec.model):
+                for stage in (stage for stage in spec.stages if stage.node in rooms):
+                    rooms[stage.node] -= stage.lease
+        return rooms
 
     def longest_context_ever(self, spec: PipelineSpec) -> int:
-        return self.longest_context(spec, [t for t in self.tenants(spec.model) if not t.pinned])
+        return _longest_context(spec, self.rooms_in_time(spec.model))
 
     async def claim(
         self,
@@ -107,9 +112,8 @@ class PipelineRoom:
         victims = choose_victims(rooms, tenants, lambda rooms: _fits(wanted, rooms))
         if victims is not None and await self._grow(wanted, victims):
             return None
-        unpinned = after_evicting(rooms, (tenant for tenant in tenants if not tenant.pinned))
-        longest = pool.longest_context(self._spec, evictable(tenants))
-        return Shortage(longest, may_pass=_fits(wanted, unpinned))
+        longest = _longest_context(self._spec, after_evicting(rooms, evictable(tenants)))
+        return Shortage(longest, may_pass=_fits(wanted, pool.rooms_in_time(model)))
 
     async def give_back(self, demand: Demand) -> None:
         """Once the pipeline is idle or has far too much, so that leases don't flutter."""
@@ -141,3 +145,7 @@ class PipelineRoom:
 
 def _fits(wanted: Rooms, rooms: Rooms) -> bool:
     return all(size <= rooms.get(node, 0) for node, size in wanted.items())
+
+
+def _longest_context(spec: PipelineSpec, rooms: Rooms) -> int:
+    return longest_context(spec.footprints, [rooms.get(node, 0) for node in spec.nodes])

@@ -4,6 +4,7 @@ import logging
 
 from inference.failure import Failure
 from inference.tasks import race
+from node.cluster.messages import Phase
 from node.cluster.naming import Naming
 from node.cluster.placer import Placer
 from node.cluster.settings import Settings
@@ -17,7 +18,7 @@ async def preload(view: ClusterView, settings: Settings, naming: Naming, placer:
 
     def situation() -> object:
         models = {node.id: node.inventory.models for node in view.nodes.values()}
-        placed = {placement.spec.model for placement in view.placements()}
+        placed = {p.spec.model for p in view.placements() if p.phase is Phase.READY}
         return models, [(model, model in placed) for model in settings.pinned()]
 
     async def load(name: str) -> bool:

@@ -15,6 +15,7 @@ from node.policy.health import mutually_connected
 log = logging.getLogger(__name__)
 
 NAMES_REMEMBERED = 1024
+MISSED_SECONDS = 600.0
 _STATES = Codec[NodeState](NodeState)
 
 
@@ -24,6 +25,7 @@ class ClusterView:
         self.own = own
         self._peers: dict[str, tuple[bytes, NodeState]] = {}
         self._names: dict[str, str] = {}  # Of departed nodes too, for messages.
+        self._departed: dict[str, tuple[float, NodeState]] = {}  # By name, with when.
         self._changed = asyncio.Event()
         membership.on_change = self._read_peers
         membership.publish(_STATES.encode(own), urgent=False)
@@ -63,6 +65,16 @@ class ClusterView:
         while not condition():
             await self.changed()
 
+    def missed(self) -> list[NodeState]:
+        """Nodes that left lately, and have not come back under their name."""
+        now, here = asyncio.get_running_loop().time(), {node.name for node in self.nodes.values()}
+        self._departed = {
+            name: (when, state)
+            for name, (when, state) in self._departed.items()
+            if name not in here and now < when + MISSED_SECONDS
+        }
+        return [state for _, state in self._departed.values()]
+
     def has_met(self, node: str) -> bool:
         return node == self.own.id or node in self._names
 
@@ -92,6 +104,9 @@ class ClusterView:
                 continue
             self._peers[node] = member.state, state
             self._names[node] = state.name
+        for _, state in (known[node] for node in known.keys() - self._peers.keys()):
+            self._departed[state.name] = asyncio.get_running_loop().time(), state
+            self.missed()
         for node in list(self._names)[:-NAMES_REMEMBERED]:
             if node not in self._peers:
                 del self._names[node]

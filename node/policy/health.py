@@ -1,5 +1,6 @@
 """Which nodes can work together, and when one is in trouble."""
 
+import re
 from collections.abc import Collection, Mapping
 
 STUCK_SECONDS = 300.0
@@ -13,6 +14,12 @@ def mutually_connected(reaches: Mapping[str, Collection[str]], own: str) -> list
         if all(node in reaches[other] and other in reaches[node] for other in chosen):
             chosen.append(node)
     return chosen
+
+
+def is_allocation_failure(message: str) -> bool:
+    """MLX has no type for one, and words it differently on each device."""
+    words = r"MemoryError|bad_alloc|malloc|out of memory|insufficient memory|resource limit"
+    return bool(re.search(words, message, re.IGNORECASE))
 
 
 class Watchdog:

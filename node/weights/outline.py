@@ -102,3 +102,8 @@ def summarize(folder: Path, names: Iterable[str]) -> Summary:
     except (ValueError, TypeError, RecursionError) as error:
         raise files.unusable(f"Its {files.CONFIG} is not a JSON object: {error}") from error
     return summary
+
+
+def known_to_differ(one: str, other: str) -> bool:
+    """A lone node goes by its folder's revision, which says nothing against a hash of content."""
+    return one != other and one.startswith("stat-") == other.startswith("stat-")
