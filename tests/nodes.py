@@ -77,7 +77,7 @@ def endless(node, model="long"):
     """An open response, whose reply has begun and will not end by itself."""
     body = {"model": model, "prompt": "Once", "max_tokens": 90_000, "stream": True, **NEVER_END}
     response = node.open("/v1/completions", body)
-    next(chunks(response))
+    next(chunk for chunk in chunks(response) if chunk["choices"][0]["text"])
     return response
 
 
