@@ -79,7 +79,11 @@ def transcribe(node: NodeProcess) -> tuple[bool, Any]:
 def see(node: NodeProcess) -> tuple[bool, Any]:
     from mlx_vlm import apply_chat_template, generate, load
 
-    picture, file, question = Image.new("RGB", (512, 128), "white"), io.BytesIO(), "What is this?"
+    picture, file, question = (
+        Image.new("RGB", (512, 128), "white"),
+        io.BytesIO(),
+        "Describe this image.",
+    )
     ImageDraw.Draw(picture).ellipse((206, 14, 306, 114), "red")
     picture.save(file, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -103,7 +107,7 @@ def speed(node: NodeProcess) -> tuple[bool, Any]:
     from transformers import AutoTokenizer
 
     words, chance = ["red", "house", "river", "music", "walk", "small", "day"], random.Random(0)
-    texts = [" ".join(chance.choices(words, k=46)) for _ in range(256)]
+    texts = [" ".join(chance.choices(words, k=46)) for _ in range(128)]
     model = load_embedding_model(folder_of(EMBEDDER))
     tokenizer = AutoTokenizer.from_pretrained(folder_of(EMBEDDER))
 
@@ -118,7 +122,7 @@ def speed(node: NodeProcess) -> tuple[bool, Any]:
         return round(len(texts) / (time.perf_counter() - began), 1)
 
     embeddings(node, texts[:1])
-    rounds = [(rate(lambda: embeddings(node, texts)), rate(library)) for _ in range(3)]
+    rounds = [(rate(lambda: embeddings(node, texts)), rate(library)) for _ in range(7)]
     ratio = float(np.median([ours / theirs for ours, theirs in rounds]))
     return ratio >= 0.9, f"{ratio:.2f} of the library; texts a second, ours and its: {rounds}"
 

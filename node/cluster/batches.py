@@ -10,7 +10,7 @@ from inference.tasks import together
 T = TypeVar("T", bound=Sequence[object])
 
 JOB_SECONDS = 0.1  # A chat on the same node waits for up to two jobs between its steps.
-FIRST_JOB_LENGTH = 2048  # Characters or tokens, before the model's speed is known.
+LEAST_TOKENS = 512  # As in a chat's prefill step. With fewer, reading the weights takes the time.
 MAX_ROWS = 512
 
 
@@ -21,17 +21,24 @@ def next_count(count: int, seconds: float) -> int:
 
 
 async def in_batches(
-    inputs: Sequence[T], work: Callable[[tuple[T, ...]], Awaitable[JobResult]], *, truncate: bool
+    inputs: Sequence[T],
+    work: Callable[[tuple[T, ...]], Awaitable[JobResult]],
+    *,
+    truncate: bool,
+    shared: str = "",
 ) -> JobResult:
-    """Its rows are in the order of `inputs`. Similar lengths go together, to spare padding."""
+    """Its rows are in the order of `inputs`. Similar lengths go together, to spare padding.
+
+    `shared` is text that the model reads with each input.
+    """
     left = sorted(range(len(inputs)), key=lambda index: -len(inputs[index]))
-    count = max(1, min(64, FIRST_JOB_LENGTH // max([1, *map(len, inputs)])))
-    rows, tokens = [b""] * len(inputs), 0
+    rows, tokens, count = [b""] * len(inputs), 0, 1
 
     async def lane() -> None:
         nonlocal left, count, tokens
         while left:
-            batch, left = left[:count], left[count:]
+            taken = max(count, LEAST_TOKENS // (_tokens_in(inputs[left[0]]) + _tokens_in(shared)))
+            batch, left = left[:taken], left[taken:]
             result = await work(tuple(inputs[index] for index in batch))
             if result.cut and not truncate:
                 row, limit = min(result.cut.items())
@@ -46,3 +53,8 @@ async def in_batches(
 
     await together(lane(), lane())  # One job runs while the next is on its way.
     return JobResult(tuple(rows), tokens)
+
+
+def _tokens_in(given: Sequence[object]) -> int:
+    """Roughly."""
+    return 2 + (len(given) // 4 if isinstance(given, str) else len(given))

@@ -32,6 +32,7 @@ async def rerank(request: web.Request) -> web.Response:
         asked.documents,
         lambda batch: work(Rerank(asked.query, batch, asked.instruction)),
         truncate=True,
+        shared=asked.query + (asked.instruction or ""),
     )
     return await _answer(asked, model, result)
 
