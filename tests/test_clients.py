@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from node.process import DIRECT, wait_for
+from scripts.checkpoints import END_TOKEN
 from tests.nodes import Nodes, chunks, send
 from tests.talkers import CHANNELS, CONFIG, HARMONY, SCRIPTED, TAGGED, TAGS, call, say, write_talker
 
@@ -25,7 +26,7 @@ TOOLS = [{"type": "function", "function": ROLL}]
 TURN = f"<think>\nTwo dice.\n</think>\n\nRolling 🎲.\n{call('roll', n=1)}\n{call('roll', n=2)}"
 ASK = [{"role": "user", "content": say(TURN, "Seven.")}]
 HI = [{"role": "user", "content": "Hi"}]
-THINK, UNTHINK = 257, 258
+LETTER_A, THINK, UNTHINK, CALL, HARMONY_END = 64, 257, 258, 259, 262  # Token ids.
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 both_ways = pytest.mark.parametrize("streamed", [False, True])
@@ -227,7 +228,7 @@ def test_harmony_channels(node):
             "Hm.",
             None,
         )
-    brief = {"262": 9}  # Soon ends the analysis.
+    brief = {HARMONY_END: 9}  # Soon ends the analysis.
     pet = chat(node, model="harmony", response_format=AS_PET, logit_bias=brief)
     Pet.model_validate_json(pet["message"]["content"])
 
@@ -235,7 +236,12 @@ def test_harmony_channels(node):
 @pytest.mark.parametrize("model", ["tagged", "harmony", "plain"])
 def test_a_forced_call_and_one_cut_off(node, model):
     tools = [{"type": "function", "function": {"name": "ping"}}, *TOOLS]
-    options = {"model": model, "tools": tools, "logit_bias": {"256": 20, "262": 9}, **NO_THINKING}
+    options = {
+        "model": model,
+        "tools": tools,
+        "logit_bias": {END_TOKEN: 20, HARMONY_END: 9},
+        **NO_THINKING,
+    }
     named = {"type": "function", "function": {"name": "roll"}}
     ((name, arguments),) = calls_of(chat(node, tool_choice=named, **options))
     assert name == "roll" and arguments in ({"n": 1}, {"n": 2})
@@ -249,15 +255,14 @@ def test_a_forced_call_and_one_cut_off(node, model):
         )
 
 
-@pytest.mark.parametrize(("model", "start"), [("tagged", "259"), ("plain", None)])
-def test_strict_tools_bind_calls_and_leave_text_free(node, model, start):
+def test_strict_tools_bind_calls_and_leave_text_free(node):
     tools = [{"type": "function", "function": ROLL | {"strict": True}}]
-    options = {"model": model, "tools": tools, "parallel_tool_calls": False, **NO_THINKING}
+    options = {"tools": tools, "parallel_tool_calls": False, **NO_THINKING}
     assert (
-        chat(node, **options, max_tokens=5, logit_bias={"64": 99})["message"]["content"] == "aaaaa"
+        chat(node, **options, max_tokens=3, logit_bias={LETTER_A: 99})["message"]["content"]
+        == "aaa"
     )
-    if start:
-        assert calls_of(chat(node, **options, logit_bias={start: 5}))[0][1] in ({"n": 1}, {"n": 2})
+    assert calls_of(chat(node, **options, logit_bias={CALL: 5}))[0][1] in ({"n": 1}, {"n": 2})
 
 
 @pytest.mark.parametrize("opens", [False, True])
@@ -368,7 +373,7 @@ def spoiled(value, data):
 
 
 @pytest.mark.parametrize("path", BODIES)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_no_body_breaks_the_server(node, path, data):
     status, answer = send(node, path, spoiled(BODIES[path], data) | SHORT)

@@ -1,24 +1,27 @@
 """From a model's text to reasoning, content and calls, and grammars at the head."""
 
 import asyncio
+import re
 from dataclasses import replace
 from itertools import groupby, pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llguidance import LLMatcher
 
 from inference.events import Called, Progress
 from inference.failure import Failure
 from inference.request import Chat, Message, Request, Tool, ToolCall, ToolChoice
 from inference.scheduling.scheduler import Pace
-from inference.text.card import read_card
+from inference.text.card import card_of, read_card
 from inference.text.markup import BARE_CALL, Markup
 from inference.text.parser import ReplyParser, State, state_after
 from inference.text.prompts import TextModel
 from inference.text.transcript import Transcript
+from scripts.checkpoints import END_TOKEN
 from scripts.local_ring import local_ring
-from tests.talkers import CHANNELS, HARMONY, TAGS, call, write_talker
+from tests.talkers import CHANNELS, HARMONY, TAGGED, TAGS, call, write_talker
 
 TEXT = {"type": "string", "maxLength": 12}
 TOOLS = (Tool("f", "", {"properties": {"n": {"type": "integer"}, "s": TEXT}}),)
@@ -59,6 +62,11 @@ def test_a_reply_is_sorted(text, options, expected):
     assert parsed(Markup(), [text], **options) == parsed(Markup(), text, **options) == expected
 
 
+def deepseek(text):
+    names = {"ALL": "calls▁begin", "ONE": "call▁begin", "SEP": "sep", "END": "call▁end"}
+    return re.sub("|".join(names), lambda found: f"<\uff5ctool▁{names[found[0]]}\uff5c>", text)
+
+
 @pytest.fixture(scope="module")
 def markup_of(backend, tmp_path_factory):
     def load(template):
@@ -83,9 +91,11 @@ def markup_of(backend, tmp_path_factory):
             "tools <|START_ACTION|>",
             '<|START_ACTION|>[{"tool_name": "f", "parameters": {"n": 1}}]<|END_ACTION|>',
         ),
+        (deepseek("SEP"), deepseek('ALLONEfSEP{"n": 1}END')),
+        (deepseek("SEP"), deepseek('ALLONEfunctionSEPf\n```json\n{"n": 1}\n```END')),
         (HARMONY, '<|channel|>commentary to=functions.f json<|message|>{"n": 1}<|call|>'),
     ],
-    ids=["qwen3-coder", "glm", "mistral", "pythonic", "llama", "cohere", "harmony"],
+    ids=["qwen3-coder", "glm", "mistral", "pythonic", "llama", "cohere", "v3.1", "v3", "harmony"],
 )
 def test_each_family_of_calls_as_written_and_as_forced(markup_of, template, text):
     markup = markup_of(template)
@@ -112,6 +122,22 @@ def test_where_chunks_break_changes_nothing(markup, text, breaks, prompt, cut):
     chunks = [text[start:stop] for start, stop in pairwise([0, *breaks, None])]
     results = [parsed(markup, each, prompt=prompt, cut=cut) for each in ([text], chunks, text)]
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("markers", [TAGS, []], ids=["special tokens", "spelled out"])
+def test_strict_tools_bind_a_call_wherever_it_begins(backend, tmp_path, markers):
+    tokenizer = asyncio.run(backend.tokenizer(write_talker(tmp_path, TAGGED, markers)))
+    chat = Chat((Message("user", "Hi"),), (replace(TOOLS[0], strict=True),))
+    request = Request(None, (chat,), template_arguments={"opens": True})
+    (journal,) = TextModel(card_of({}, {}), tokenizer).journals(request, 0)
+
+    def accepts(text):
+        matcher = LLMatcher(tokenizer.guide(journal.end_tokens, 0), journal.grammar, log_level=0)
+        return matcher.consume_tokens([*tokenizer.encode(f"Hm</think>{text}"), END_TOKEN])
+
+    good, bad = call("f", n=1), call("f", n="one")
+    assert all(map(accepts, ["No <tool> needed", good, f"\n\nLet me see. {good}\n{good}"]))
+    assert not any(map(accepts, [bad, f"Let me see. {bad}", good + bad, call("g")]))
 
 
 @pytest.mark.parametrize("bounds", [[0, 4], [0, 2, 4]], ids=["whole", "split"])

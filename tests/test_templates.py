@@ -42,6 +42,11 @@ TEMPLATES = {
         "{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}"
     ),
     "alternates": loop(refusing("m.role != ['user', 'assistant'][loop.index0 % 2]")),
+    "alternates after any system": "{% for m in messages[(messages[0].role == 'system') | int:] %}"
+    + refusing("(m.role == 'assistant') != (loop.index0 % 2 == 1)")
+    + "{% endfor %}"
+    + CHAT_TEMPLATE,
+    "parts only": "{% for m in messages %}{{ m.role }}: {{ m.content[0].text }}\n{% endfor %}",
     "text arguments": calls("{{ 'args=' + c.function.arguments }}"),
     "printed arguments": calls("args={{ c.function.arguments }}"),
     "short ids": calls(refusing("c.id | length != 9") + "args={{ c.function.arguments | tojson }}"),

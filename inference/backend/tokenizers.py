@@ -7,7 +7,7 @@ from typing import Any
 from mlx_lm.utils import load_tokenizer as load_wrapped
 
 from inference.failure import Failure, Kind
-from inference.text.markup import BARE_CALL, Markup
+from inference.text.markup import BARE_CALL, DEEPSEEK_SEPARATOR, Markup
 from inference.text.tokenizer import Tokenizer
 
 
@@ -31,6 +31,8 @@ def _markup(wrapped: Any) -> Markup:
         return replace(markup, call_start=start, call_end=end, parse=wrapped.tool_parser)
     if "<|python_tag|>" in template or '"parameters": dictionary of argument' in template:
         return replace(markup, call_start=BARE_CALL, call_end="", noise=("<|python_tag|>",))
+    if DEEPSEEK_SEPARATOR in template:
+        return markup.as_deepseek()
     if "tool" not in template and "<|channel|>" not in template:
         return markup
     return _from_mlx_vlm(wrapped.chat_template, markup)

@@ -30,6 +30,7 @@ def as_user(messages: Messages) -> list[Message]:
 
 def alternating(messages: Messages) -> list[Message]:
     """User and assistant by turns, user first."""
+    messages = one_system_first(messages, later_too=False)
     turns = [joined(list(run), role) for role, run in groupby(messages, lambda m: m.role)]
     first = int(turns[0].role == "system")
     if first == len(turns) or turns[first].role != "user":

@@ -1,6 +1,7 @@
 """How a model marks its reasoning and its tool calls."""
 
 import json
+import re
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from inference.request import Tool, ToolCall
 NativeParser = Callable[[str, list[dict[str, Any]]], Any]
 
 BARE_CALL = '{"name":'  # Llama 3's calls are JSON with nothing around it.
+DEEPSEEK_SEPARATOR = "<\uff5ctool▁sep\uff5c>"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Markup:
             call_start="<|channel|>commentary to=",
             call_end="<|call|>",
             harmony=True,
+        )
+
+    def as_deepseek(self) -> "Markup":
+        """V3's and R1's calls, for which neither library has a parser."""
+        start, end, *noise = map(_deepseek, ("call▁begin", "call▁end", "calls▁begin", "calls▁end"))
+        return replace(
+            self, call_start=start, call_end=end, noise=tuple(noise), parse=_parse_deepseek
         )
 
     def around_arguments(self, name: str) -> tuple[str, str]:
@@ -78,6 +87,17 @@ def definition(tool: Tool) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}} | tool.parameters
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def _deepseek(name: str) -> str:
+    return DEEPSEEK_SEPARATOR.replace("sep", name)
+
+
+def _parse_deepseek(body: str, _: object) -> dict[str, str]:
+    name, rest = body.split(DEEPSEEK_SEPARATOR, 1)
+    if fenced := re.fullmatch(r"(\S+)\s+```json(.*)```", rest, re.S):  # Before V3.1.
+        name, rest = fenced.groups()
+    return {"name": name, "arguments": rest}
 
 
 def _call(found: dict[str, Any]) -> ToolCall:

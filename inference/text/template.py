@@ -28,6 +28,9 @@ class _CallForm:
 class Template:
     def __init__(self, apply: Callable[..., str], markup: Markup, *, needs_parts: bool) -> None:
         self._apply, self._markup, self._needs_parts = apply, markup, needs_parts
+        if _USER.content not in self._probe([_USER]):
+            self._needs_parts = True
+            self._needs_parts = needs_parts or _USER.content in self._probe([_USER])
 
     def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
         """The prompt and its images in order. What the template refuses is tried as plain text."""
