@@ -1,6 +1,8 @@
 import asyncio
+import io
 from concurrent.futures import ThreadPoolExecutor
 
+import mlx.core as mx
 import pytest
 from safetensors.numpy import load_file
 
@@ -71,3 +73,14 @@ def test_a_shard_reuses_the_weights_that_are_in_memory(backend, on_mlx, tiny):
     assert {name.split(".")[2] for name in after} == {"2", "3"}
     assert {name.split(".")[2] for name in after if after[name] is before.get(name)} == {"2"}
     on_mlx(resident.close)
+
+
+def test_unloading_leaves_no_lazy_graph_of_random_keys(backend, on_mlx, tiny):
+    def graph_of_next_draw():
+        mx.export_to_dot(graph := io.StringIO(), mx.random.uniform())
+        return graph.getvalue().count("RandomBits")
+
+    shard = asyncio.run(backend.load(tiny, Shard(0, 4)))
+    assert on_mlx(graph_of_next_draw) > 10
+    asyncio.run(backend.unload(shard))
+    assert on_mlx(graph_of_next_draw) <= 2

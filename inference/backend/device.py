@@ -1,8 +1,10 @@
 """The device and its memory."""
 
+import ctypes
 import gc
 import logging
 import platform
+import secrets
 from contextlib import suppress
 from importlib import metadata
 
@@ -53,5 +55,9 @@ def memory_use() -> MemoryUse:
 
 def release_memory() -> None:
     gc.collect()  # A model with hooked layers is a reference cycle.
+    # Each weight that a model's constructor draws lengthens the global key's lazy graph.
+    mx.random.seed(secrets.randbits(63))
     mx.synchronize()
     mx.clear_cache()
+    if platform.libc_ver()[0] == "glibc":  # It keeps freed pages unless told.
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,15 +1,18 @@
 """The one thread that calls MLX, whose streams and lazy arrays belong to their thread."""
 
 import asyncio
+import atexit
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+EXIT_SECONDS = 2.0
 
 
 class Executor:
@@ -19,6 +22,7 @@ class Executor:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self.jobs_done = 0
         threading.Thread(target=self._work, name="mlx", daemon=True).start()
+        atexit.register(self._settle)
 
     def submit(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
         """Queue `job` now, so that it follows the one before without waiting for the event loop."""
@@ -28,6 +32,12 @@ class Executor:
 
     async def run(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self.submit(job, *args, **kwargs)
+
+    def _settle(self) -> None:
+        """A thread that is inside MLX when the interpreter ends aborts the process."""
+        idle: Future[int] = Future()
+        self._jobs.put((int, idle))
+        wait([idle], timeout=EXIT_SECONDS)
 
     def _work(self) -> None:
         while True:
