@@ -27,6 +27,7 @@ class Progress:
     scores: tuple[Token, ...] = ()  # Of the prompt, from its second token on.
     tokens: tuple[Token, ...] = ()
     finish: Finish | None = None
+    cached: int = 0  # Tokens that came from the prefix cache.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Usage:
     first_token_seconds: float
     decode_seconds: float
     tokens_per_second: float
+    cached_tokens: int = 0  # Of the prompt's, which were not computed again.
 
 
 Event = Text | Reasoning | Called | Finished | Usage
