@@ -15,7 +15,11 @@ from networking.proto.peer_pb2_grpc import PeerStub
 class Unreachable(Exception):
     @property
     def failed_handshake(self) -> bool:
-        return any(word in str(self).lower() for word in ("certificate", "ssl", "tls"))
+        return any(word in str(self).lower() for word in ("ssl", "tls"))
+
+    @property
+    def has_another_key(self) -> bool:
+        return "certificate" in str(self).lower()
 
 
 class Client:

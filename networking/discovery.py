@@ -49,6 +49,7 @@ async def discovering(
     interfaces: Sequence[str],
     found: Callable[[Announcement], None],
     service: str = NODES,
+    gone: Callable[[str], None] = lambda node: None,
 ) -> AsyncIterator[None]:
     """Announce `own` and report the others. `interfaces` are the addresses to use for it."""
     tasks: set[asyncio.Task[None]] = set()
@@ -66,7 +67,9 @@ async def discovering(
     def on_change(
         zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange
     ) -> None:
-        if state_change is not ServiceStateChange.Removed and len(tasks) < MAX_RESOLVING:
+        if state_change is ServiceStateChange.Removed:
+            gone(name.removesuffix(f".{service}"))
+        elif len(tasks) < MAX_RESOLVING:
             task = asyncio.create_task(resolve(name))
             tasks.add(task)
             task.add_done_callback(tasks.discard)

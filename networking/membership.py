@@ -13,6 +13,7 @@ from networking.contacts import MAX_MEMBERS, MAX_NAME, is_greeting
 from networking.discovery import Announcement
 from networking.identity import Identity
 from networking.leads import FIRST_RETRY, MAX_LEADS, Leads
+from networking.outsiders import Outsider, Outsiders, no_peer, other_key, other_version
 from networking.proto import peer_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -20,9 +21,6 @@ log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0  # Wi-Fi stalls for seconds. A crash shows at once, as a broken connection.
 REFRESH_SECONDS = 2.0
-REMIND_SECONDS = 600.0
-MAX_LEFT_OUT = 64  # Warnings in that time.
-OTHER_KEY = "it has another cluster key. To join it, run `node invite` there and `node join` here"
 
 
 @dataclass(eq=False)
@@ -43,12 +41,16 @@ class Membership:
         self.own = own
         self.members: dict[str, Member] = {}  # Without this node.
         self.on_change: Callable[[], None] = lambda: None
-        self._warned: dict[tuple[str, str], float] = {}  # When, by who was left out and why.
+        self.outsiders = Outsiders()
         self._credentials = identity.credentials()
         self._leads = Leads(given)
         self._in_use: dict[str, Client] = {}  # By address.
         self._state, self._version = b"", 0
         self._new_leads = asyncio.Event()
+
+    @property
+    def left_out(self) -> list[Outsider]:
+        return self.outsiders.listed(1 + len(self.members), time.monotonic())
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as followers:
@@ -67,7 +69,7 @@ class Membership:
         """Part from every member. Those that have the new key too are soon back."""
         self.own = replace(self.own, fingerprint=identity.fingerprint)
         self._credentials = identity.credentials()
-        self._warned.clear()
+        self.outsiders = Outsiders()
         for client in {
             *self._in_use.values(),
             *(member.client for member in self.members.values()),
@@ -96,9 +98,13 @@ class Membership:
 
     def announced(self, peer: Announcement) -> None:
         who = f"{peer.name!r} at {', '.join(peer.hosts)}"
-        if peer.fingerprint != self.own.fingerprint:
-            self._leave_out(who, OTHER_KEY)
-        elif self._speaks_our_protocol(who, peer.protocol):
+        if peer.protocol != self.own.protocol:
+            outsider = other_version(who, peer.protocol, self.own.protocol)
+            self.outsiders.note(peer.id, outsider, time.monotonic(), peer.fingerprint)
+        elif peer.fingerprint != self.own.fingerprint:
+            self.outsiders.note(peer.id, other_key(who), time.monotonic(), peer.fingerprint)
+        else:
+            self.outsiders.forget(peer.id)
             self._mention([pb.Contact(id=peer.id, addresses=peer.addresses)])
 
     def greeted(self, greeting: pb.Greeting) -> pb.Greeting:
@@ -130,9 +136,9 @@ class Membership:
             reply = await client.greet(self._greeting(0, None), SILENCE_SECONDS)
         except Unreachable as error:
             if self._leads.is_given(client.address):
-                silent = "it does not answer yet. --peer takes the node's --peer-port"
-                self._leave_out(client.address, OTHER_KEY if error.failed_handshake else silent)
+                self.outsiders.note(client.address, _why(client.address, error), time.monotonic())
             return None
+        self.outsiders.forget(client.address)
         who = f"{reply.name[:MAX_NAME]!r} at {client.address}"
         if not (self._speaks_our_protocol(who, reply.protocol) and is_greeting(reply)):
             return None
@@ -142,6 +148,7 @@ class Membership:
             return None
         member = Member(node, reply.name, list(reply.sender.addresses), client)
         self.members[node] = member
+        self.outsiders.forget(node)
         log.info("%r joined, at %s", member.name, client.address)
         self._hear(member, reply)
         return member
@@ -199,19 +206,15 @@ class Membership:
 
     def _speaks_our_protocol(self, who: str, protocol: int) -> bool:
         if protocol != self.own.protocol:
-            self._leave_out(
-                who,
-                f"it speaks protocol version {protocol} and this node {self.own.protocol}. "
-                "Install the same release of ringlet on both",
-            )
+            outsider = other_version(who, protocol, self.own.protocol)
+            self.outsiders.note(who, outsider, time.monotonic())
         return protocol == self.own.protocol
 
-    def _leave_out(self, who: str, why: str) -> None:
-        now = time.monotonic()
-        self._warned = {key: at for key, at in self._warned.items() if now < at + REMIND_SECONDS}
-        if (who, why) not in self._warned and len(self._warned) < MAX_LEFT_OUT:
-            self._warned[who, why] = now
-            log.warning("Leaving out %s: %s.", who, why)
+
+def _why(address: str, error: Unreachable) -> Outsider:
+    if error.has_another_key:
+        return other_key(address)
+    return no_peer(address, answers=error.failed_handshake)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -57,5 +57,7 @@ class Presence:
         await self._announcing.aclose()
         own = self._membership.own
         if self._mdns and own.hosts:
-            found = self._membership.announced
-            await self._announcing.enter_async_context(discovering(own, own.hosts, found))
+            found, gone = self._membership.announced, self._membership.outsiders.forget
+            await self._announcing.enter_async_context(
+                discovering(own, own.hosts, found, gone=gone)
+            )

@@ -3,19 +3,23 @@
 import json
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError, URLError
+from urllib.parse import urlsplit
 
-from node.config import UsageError, usable_addresses
+from node.config import UsageError, parse_api_key, usable_addresses
 from node.home import stored_key
 from node.process import DIRECT
 from node.running import local_url, running_nodes
 
 GET_SECONDS = 30  # A POST has no limit: it may be waiting for a download.
+_IN_COMMAND_TERMS = {
+    "model_required": "There is no default model. Name one with --model: `node models` lists them."
+}
 
 
 class NoNode(UsageError):
@@ -81,8 +85,9 @@ class Client:
             return "This node wants its API key. Give it with --api-key or RINGLET_API_KEY."
         with error:
             try:
-                return str(json.load(error)["error"]["message"])
-            except (ValueError, KeyError, TypeError):
+                refusal = json.load(error)["error"]
+                return _IN_COMMAND_TERMS.get(refusal.get("code"), str(refusal["message"]))
+            except (ValueError, KeyError, TypeError, AttributeError):
                 return f"{self.url} answered {error.status}, and not as a ringlet node does."
 
 
@@ -94,13 +99,9 @@ def find_node(
     api_key: str | None = None,
 ) -> Client:
     """The node at `url`, or on this machine's `port`, or else one that runs in `home`."""
-    api_key = api_key and api_key.strip()
+    api_key = api_key and parse_api_key(api_key)
     if url:
-        url = url.strip().rstrip("/").removesuffix("/v1")
-        url = url if "://" in url else f"http://{url}"
-        if not url.lower().startswith(("http://", "https://")):
-            raise UsageError(f"--url takes an address like http://studio.local:5280, not {url!r}.")
-        return Client(url, api_key)  # The home's key goes to this machine only.
+        return Client(_parse_url(url), api_key)  # The home's key goes to this machine only.
     if interface:
         usable_addresses(interface)
     for node in running_nodes(home):
@@ -112,3 +113,14 @@ def find_node(
         f"No node is running in {home}. Start one with `node start`, "
         "or say where one is with --home or --url."
     )
+
+
+def _parse_url(text: str) -> str:
+    url = text.strip().rstrip("/").removesuffix("/v1")
+    url = url if "://" in url else f"http://{url}"
+    with suppress(ValueError):  # For a port out of range, or a host name with an empty label.
+        parts = urlsplit(url)
+        host = (parts.hostname or "").encode("idna")
+        if parts.scheme in ("http", "https") and host and parts.port != 0:
+            return url
+    raise UsageError(f"--url takes an address like http://studio.local:5280, not {text!r}.")

@@ -70,10 +70,25 @@ def format_size(size: float) -> str:
 
 
 def parse_peer(text: str) -> str:
-    match = re.fullmatch(r"([\w.-]+|\[[\w:%.]+\]):(\d{1,5})", text.strip())
+    host = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[0-9a-fA-F:.]+(?:%\w+)?\]"
+    match = re.fullmatch(rf"({host}):(\d{{1,5}})", text.strip(), re.ASCII)
     if not match or not 0 < int(match[2]) < 65536:
         raise UsageError(f"--peer takes HOST:PORT, with that node's --peer-port, not {text!r}.")
     return match[0]
+
+
+def parse_api_key(text: str) -> str:
+    """Clients send it in a header, and no two of them would encode other characters alike."""
+    if not re.fullmatch(r"[ -~]+", key := text.strip()):
+        raise UsageError("--api-key takes ASCII letters, digits and punctuation, at least one.")
+    return key
+
+
+def expanded(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError as error:
+        raise UsageError(f"{str(path)!r} begins with the home of an unknown user.") from error
 
 
 def usable_addresses(interface: str | None) -> list[str]:

@@ -1,5 +1,6 @@
 import asyncio
 import re
+import socket
 import urllib.request
 from contextlib import closing
 from http.client import HTTPConnection
@@ -44,7 +45,11 @@ def test_api_key_and_allowed_names(nodes):
     preflight.method = "OPTIONS"
     with DIRECT.open(preflight) as response:
         assert response.headers["Access-Control-Allow-Origin"] == site
-    assert "s3cret" not in node.log
+    with socket.create_connection(node.url.removeprefix("http://").split(":")) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nAuthorization: Bearer s3cret\x01\r\n\r\n")
+        assert b" 400 " in connection.recv(100)
+    assert "malformed HTTP" in node.log
+    assert "s3cret" not in node.log and "Traceback" not in node.log
 
 
 def test_only_loopback_needs_no_key():

@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,17 @@ def test_the_launcher_keeps_every_command():
     assert set(typer.main.get_command(app).commands) <= launcher.OURS
 
 
+def test_version_is_node_js_s_where_there_is_one(tmp_path):
+    assert run("--version").stdout.startswith(f"ringlet {version('ringlet')} ")
+    assert (
+        run("--version", path=f"{BIN}:{script(tmp_path / 'js/node', 'echo js')}").stdout == "js\n"
+    )
+
+
+def test_the_default_home_is_the_user_s(tmp_path):
+    assert run("key", HOME=str(tmp_path)).stdout == cluster_key(tmp_path / ".ringlet") + "\n"
+
+
 def test_key_prints_one_private_key(tmp_path):
     assert run("key", "--home", tmp_path).stdout == cluster_key(tmp_path) + "\n"
     assert run("key", RINGLET_HOME=str(tmp_path)).stdout == cluster_key(tmp_path) + "\n"
@@ -81,6 +93,10 @@ def test_bad_sizes(text):
         (["--port", "TAKEN"], "is taken"),
         (["--peer-port", "TAKEN"], "--peer-port"),
         (["--peer", "studio"], "HOST:PORT"),
+        (["--peer", "a..b:1"], "HOST:PORT"),
+        (["--home", "~no-such-user/x"], "unknown user"),
+        (["--model-dir", "~no-such-user/x"], "unknown user"),
+        (["--api-key", "\u043a\u043b\u044e\u0447"], "ASCII"),
         (["--model-dir", "no-such-folder"], "not a folder"),
         (["--interface", "nothing0"], "nothing0"),
         (["--open", "--key", "k"], "--open"),

@@ -54,6 +54,7 @@ def test_load_models_and_unload(two, home):
     assert "long is ready, pinned" in loaded and "first " in loaded and "[red]" in loaded
     (row,) = (r for r in command("models", home=home).stdout.splitlines() if r.startswith("long"))
     assert "100,000" in row and "ready, pinned" in row and "first" in row
+    assert "on 2 of the 3 nodes" in command("load", "long", "--min-nodes", 3, home=home).stderr
     changed = report("load", "long", "--no-pin", "--ttl", 900, home=home)
     assert (changed["pinned"], changed["ttl"], len(changed["stages"])) == (False, 900, 2)
     with endless(two[0]):
@@ -158,6 +159,10 @@ def test_bars_follow_downloads_and_loads():
         (["load", "tiny", "--ttl", "nan"], "--ttl"),
         (["chat", "--model", "tiny"], "nothing to ask"),
         (["bench", "--model", "tiny", "--prompt-tokens", 600], "context"),
+        (["load", "/no/such/folder"], "'/no/such/folder'"),
+        (["status", "--api-key", "\u043a\u043b\u044e\u0447"], "ASCII"),
+        (["status", "--url", "127.0.0.1:99999"], "--url"),
+        (["status", "--url", "a..b"], "--url"),
         (["status", "--url", "ftp://127.0.0.1"], "--url"),
         (["status", "--url", "127.0.0.1:CLOSED"], "No node answers"),
     ],
@@ -176,6 +181,8 @@ def test_a_crashed_node_is_not_taken_for_a_running_one(nodes):
     assert "--api-key" in command("status", home=nodes.home).stderr
     assert "alone" in command("status", home=nodes.home, RINGLET_API_KEY="s3cret").stdout
     assert "node pull" in command("models", "--api-key", "s3cret", home=nodes.home).stdout
+    for words in (["chat", "Hi"], ["bench"]):
+        assert "with --model" in command(*words, "--api-key", "s3cret", home=nodes.home).stderr
     node.process.kill()
     node.process.wait()
     assert "node start" in command("status", home=nodes.home).stderr

@@ -12,7 +12,8 @@ from networking.contacts import MAX_ADDRESSES, MAX_STATE_BYTES, is_contact
 from networking.discovery import NAME_SHOWN, NODES, Announcement, read_record
 from networking.identity import Identity
 from networking.leads import MAX_LEADS, Leads
-from networking.membership import MAX_LEFT_OUT, Membership
+from networking.membership import Membership
+from networking.outsiders import MAX_OUTSIDERS, RETRIED_WITHIN, Outsiders, no_peer, other_key
 from networking.proto import peer_pb2 as pb
 from node.cluster.keys import Keyring
 from node.config import Config
@@ -93,8 +94,28 @@ def test_many_strangers_do_not_fill_the_log(caplog):
     membership = Membership(OWN, IDENTITY, ())
     with caplog.at_level(logging.WARNING):
         for number in range(1000):
-            membership.announced(Announcement("n", f"n{number}", "other", 1, ("127.0.0.1",), 7))
-    assert len(caplog.records) == MAX_LEFT_OUT
+            membership.announced(
+                Announcement(f"n{number}", f"n{number}", "other", 1, ("127.0.0.1",), 7)
+            )
+    assert len(caplog.records) == len(membership.left_out) == MAX_OUTSIDERS
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "advice"),
+    [(1, 1, "invite` there"), (1, 3, "invite` there"), (3, 1, "invite` here"), (2, 2, "larger")],
+)
+def test_the_smaller_cluster_is_told_to_join(ours, theirs, advice):
+    outsiders = Outsiders()
+    outsiders.note("elsewhere", other_key("z"), now=0, announces="a third cluster")
+    for number in range(theirs):
+        outsiders.note(f"n{number}", other_key(f"n{number}"), now=0, announces="theirs")
+    assert advice in outsiders.listed(ours, now=10**6)[0].fix
+
+
+def test_a_failure_that_has_stopped_is_no_longer_listed():
+    outsiders = Outsiders()
+    outsiders.note("a:1", no_peer("a:1", answers=False), now=0)
+    assert outsiders.listed(1, now=1) and not outsiders.listed(1, now=RETRIED_WITHIN)
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ from networking import PROTOCOL_VERSION
 from networking.discovery import Announcement, discovering
 from networking.identity import Identity
 from node.doctor import machine
-from node.home import cluster_key
+from node.home import cluster_key, set_cluster_key
 from node.process import wait_for
 from scripts import namespaces
-from tests.commands import command, command_line, fake_mac
+from tests.commands import command_line, fake_mac
 
 needs_namespaces = pytest.mark.skipif(not namespaces.available(), reason="needs root and iproute2")
 
@@ -38,13 +38,22 @@ def complaints(findings, about=""):
     return {f["check"]: f["level"] for f in found if f["level"] != "ok" and about in f["message"]}
 
 
-def test_peers_with_another_key_another_version_or_a_closed_port(nodes, taken):
-    nodes.start(name="own").wait_for_members(1)
+def test_peers_with_another_key_another_version_or_a_closed_port(nodes, pair, taken, tmp_path):
+    closed, http = f"127.0.0.1:{taken}", pair[0].url.removeprefix("http://")
+    own = nodes.start("--peer", closed, "--peer", http, name="own")
+    own.wait_for_members(1)
     ours = Identity(cluster_key(nodes.home)).fingerprint
 
     def announcing(name, fingerprint, protocol, port=taken):
         peer = Announcement(f"{name}{taken}", name, fingerprint, protocol, ("127.0.0.1",), port)
         return discovering(peer, peer.hosts, lambda _: None)
+
+    def run(home):
+        arguments = command_line("doctor", "--port", taken, "--json", home=home)
+        return subprocess.run(arguments, stdout=subprocess.PIPE)
+
+    idle = tmp_path / "idle"  # It has the key, and no node that could have members.
+    set_cluster_key(idle, cluster_key(nodes.home))
 
     async def examine(open_port):
         async with (
@@ -53,29 +62,36 @@ def test_peers_with_another_key_another_version_or_a_closed_port(nodes, taken):
             announcing("walled", ours, PROTOCOL_VERSION),
             announcing("sound", ours, PROTOCOL_VERSION, open_port),
         ):
-            arguments = ("doctor", "--port", taken, "--json")
-            return await asyncio.to_thread(command, *arguments, home=nodes.home)
+            homes = (nodes.home, idle)
+            return await asyncio.gather(*(asyncio.to_thread(run, home) for home in homes))
 
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        result = asyncio.run(examine(listening.getsockname()[1]))
+        result, without_node = asyncio.run(examine(listening.getsockname()[1]))
     findings = json.loads(result.stdout)["findings"]
-    assert result.exit_code == 1
+    assert result.returncode == 1
     assert complaints(findings, "'stranger'") == {"key": "warning"}
     assert complaints(findings, "'newer'") == {"version": "problem"}
     assert complaints(findings, "'walled'") == {"unreachable": "problem"}
     assert complaints(findings, f"Port {taken}") == {"port": "warning"}
-    assert [f["level"] for f in findings if "'sound'" in f["message"]] == ["ok"]
+    assert complaints(findings, "'sound'") == {"member": "problem"}
+    assert complaints(findings, f"{closed} does not answer") == {"address": "problem"}
+    assert complaints(findings, f"{http} answers, but is not a peer port") == {"address": "problem"}
+    seen_idle = json.loads(without_node.stdout)["findings"]
+    assert [f["level"] for f in seen_idle if "'sound'" in f["message"]] == ["ok"]
+    wait_for(lambda: "'stranger'" not in str(own.ask("/v1/cluster")), "its goodbye to count")
     assert not complaints(findings).keys() & {"multicast", "node"}
 
 
 @needs_namespaces
 def test_a_slow_link_and_members_that_multicast_does_not_reach(nodes):
     hosts = nodes.enter_context(namespaces.lan(2))
+    small_packets = f"ip link set {namespaces.INTERFACE} mtu 180"  # tbf drops any over its burst.
+    subprocess.run([*hosts[1].prefix, *small_packets.split()], check=True)
     options = ("--interface", namespaces.INTERFACE, "--no-mdns", "--peer-port", 7001)
     first = nodes.start(*options, prefix=hosts[0].prefix)
     nodes.start(*options, "--peer", f"{hosts[0].address}:7001", prefix=hosts[1].prefix)
     wait_for(lambda: "joined" in first.log, "the cluster")
-    slow = f"tc qdisc add dev {namespaces.INTERFACE} root tbf rate 40kbit burst 200 limit 50000"
+    slow = f"tc qdisc add dev {namespaces.INTERFACE} root tbf rate 20kbit burst 200 limit 50000"
     subprocess.run([*hosts[1].prefix, *slow.split()], check=True)
     findings = wait_for(
         lambda: "link" in complaints(found := on_host(hosts[0], nodes.home)) and found, "slowness"

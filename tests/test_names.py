@@ -45,6 +45,7 @@ NAMES = Names(
         ("openai/whisper-tiny", "openai/whisper-tiny", None),
         ("someone/claude-like", "someone/claude-like", None),
         ("tinny", "tinny", None),
+        ("/org/big", "/org/big", None),
     ],
 )
 def test_a_name_stands_for(name, model, profile):

@@ -46,6 +46,14 @@ def test_a_request_is_counted_and_logged_once_without_its_prompt(pair):
     assert "confidential" not in node.log and "'/made%0Aup' 404" in node.log
 
 
+def test_a_reply_that_its_client_stops_is_counted(pair):
+    node, start = pair[0], len(pair[0].log)
+    before = metric(node, "ringlet_tokens_total", model="long", kind="completion")
+    endless(node).close()
+    wait_for(lambda: "'long', " in node.log[start:], "its line in the log")
+    assert metric(node, "ringlet_tokens_total", model="long", kind="completion") > before
+
+
 def test_warmup_needs_no_body_and_shutdown_stops_the_node(nodes, model_dir):
     node = nodes.start("--no-mdns", "--model-dir", model_dir, "--model", "tiny")
     status, warmed = send(node, "/warmup", method="POST")
@@ -103,4 +111,5 @@ def test_a_node_that_changes_address_rejoins_and_is_not_stopped_from_afar(nodes)
     post = [sys.executable, "-c", POST, f"10.99.0.77:{port}"]
     key = Identity(cluster_key(nodes.home)).api_key
     assert subprocess.check_output([*here.prefix, *post, key]) == b"403\n"
-    assert "Traceback" not in moves.log
+    assert subprocess.check_output([*there.prefix, *post, key]) == b"200\n"
+    assert moves.process.wait(60) == 0 and "Traceback" not in moves.log

@@ -33,16 +33,28 @@ def inviting(home, *options):
 def test_a_code_pairs_two_running_nodes_and_a_rotation_moves_them(nodes, tmp_path):
     ours, theirs = nodes.home, tmp_path / "theirs"
     host, guest = nodes.start(name="host"), nodes.start(name="guest", home=theirs)
-    how = r"'host' at .*`node invite` there and `node join` here"
-    wait_for(lambda: re.search(how, guest.log), "how to join")
+    stays = nodes.start("--key", cluster_key(theirs), name="stays", home=tmp_path / "stays")
+    guest.wait_for_members(2)
+    for home, how in [
+        (ours, "'guest' at .* another cluster key. .*`node invite` there"),
+        (theirs, "'host' at .* another cluster key. .*`node invite` here"),
+    ]:
+        wait_for(lambda at=home, how=how: re.search(how, command("status", home=at).stdout), how)
+    assert re.search("'host' at .*`node invite` in the larger", guest.log)
     with inviting(ours) as (inviter, (code,)):
         refused = command("join", code[:-1] + str(9 - int(code[-1])), home=theirs)
         assert refused.exit_code == 1 and "wrong" in refused.stderr
         assert cluster_key(theirs) != cluster_key(ours)
-        assert "takes up the key" in command("join", *code.split("-"), home=theirs).stdout
+        joined = command("join", *code.split("-"), home=theirs).stdout
+        assert "takes up the key" in joined and "It leaves 'stays'." in joined
         assert inviter.wait(30) == 0
+    stays.stop()
     for node in (host, guest):
-        node.wait_for_members(2)
+        wait_for(
+            lambda n=node: {m["name"] for m in cluster(n)["nodes"]} == {"host", "guest"}, "both"
+        )
+    assert "'guest'" not in str(cluster(host)["left_out"])
+    joins = {node: node.log.count("' joined") for node in (host, guest)}
 
     old = cluster_key(ours)
     assert send(host, "/v1/cluster/rotate-key", {"key": "guess"})[0] == 403
@@ -53,7 +65,7 @@ def test_a_code_pairs_two_running_nodes_and_a_rotation_moves_them(nodes, tmp_pat
         rotated = await asyncio.to_thread(command, "key", "--rotate", home=theirs)
         for node in (host, guest):
             await asyncio.to_thread(
-                wait_for, lambda n=node: n.log.count("' joined") > 1, "a return"
+                wait_for, lambda n=node: n.log.count("' joined") > joins[n], "a return"
             )
         with pytest.raises(Unreachable):
             await client.greet(pb.Greeting(), 30)

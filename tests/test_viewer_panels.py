@@ -66,6 +66,15 @@ def test_nothing_overlaps_or_overflows_from_1_to_16_nodes(tab, pair, width):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+def test_another_cluster_is_mentioned_as_text(tab, pair):
+    other = {"who": "'<b>x</b>'", "why": "has another cluster key", "fix": "Run `node invite`."}
+    tab.open_scripted(pair[0], cluster_of(2) | {"left_out": [other]})
+    listed = tab.page.get_by_label("Nodes left out")
+    expect(listed).to_have_text("'<b>x</b>' has another cluster key. Run node invite.")
+    tab.push(cluster_of(2) | {"left_out": []})
+    expect(listed).to_be_hidden()
+
+
 def test_the_keyboard_reaches_nodes_and_keeps_its_place(tab, pair):
     page = tab.page
     tab.open_scripted(pair[0], cluster_of(3))

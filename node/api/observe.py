@@ -31,7 +31,7 @@ class Meters:
             buckets=_SECONDS, registry=registry,
         )  # fmt: skip
         self.tokens = Counter(
-            "ringlet_tokens", "Of finished replies.", ["model", "kind"], registry=registry
+            "ringlet_tokens", "Of replies that have ended.", ["model", "kind"], registry=registry
         )
         active = Gauge("ringlet_requests_active", "POST requests under way.", registry=registry)
         active.set_function(lambda: self.working)
@@ -42,7 +42,7 @@ _SUMMARY = web.RequestKey("summary", str)
 
 
 def note_usage(request: web.Request, model: str, usage: Usage) -> None:
-    """Count a finished reply, and add it to its request's log line."""
+    """Count a reply that has ended, and add it to its request's log line."""
     meters = request.app[METERS]
     meters.tokens.labels(model, "prompt").inc(usage.prompt_tokens)
     meters.tokens.labels(model, "completion").inc(usage.completion_tokens)

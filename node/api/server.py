@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import logging
 import socket
 from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from node.api.access import ACCESS, Access, add_cors_headers, guard
 from node.api.http import MAX_BODY_BYTES, SERVICES, errors_as_json
@@ -18,6 +20,17 @@ from node.sockets import bind_all
 
 MAX_CONNECTIONS = 1024
 IDLE_SECONDS = 120.0  # For a connection with no request under way.
+
+
+def _without_the_request(record: logging.LogRecord) -> bool:
+    """The parser's errors quote the line at fault, which may hold a key or a prompt."""
+    error = record.exc_info and record.exc_info[1]
+    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        record.msg, record.exc_info = f"{record.msg}: malformed HTTP", None
+    return True
+
+
+logging.getLogger("aiohttp.server").addFilter(_without_the_request)
 
 
 def make_app(services: Services, access: Access) -> web.Application:

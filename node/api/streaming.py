@@ -90,3 +90,4 @@ async def _with_pauses(events: AsyncGenerator[T]) -> AsyncGenerator[T | None]:
             yield item
     finally:
         task.cancel()
+        await asyncio.wait([task])

@@ -1,5 +1,7 @@
 """The command line. Commands import what is heavy when they run, so that --help is quick."""
 
+from typing import Annotated
+
 import typer
 
 from node.cli.bench import bench
@@ -19,6 +21,27 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        from networking import PROTOCOL_VERSION
+
+        typer.echo(f"ringlet {version('ringlet')} (protocol {PROTOCOL_VERSION})")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show ringlet's version.")
+    ] = False,
+) -> None:
+    pass
+
+
 _RUNNING = (start, demo, status, chat, bench, doctor)
 for command in (*_RUNNING, models, load, unload, pull, rm, invite, join, key):
     app.command()(command)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from node.config import DEFAULT_HOME, UsageError
+from node.config import DEFAULT_HOME, UsageError, expanded
 
 if TYPE_CHECKING:
     from node.client import Client
@@ -24,7 +24,14 @@ def option(flag: str, about: str, **settings: Any) -> Any:
     return typer.Option(flag, envvar=variable, help=about, **settings)
 
 
-Home = Annotated[Path, option("--home", "Where the key, settings and caches are.", metavar="DIR")]
+def _home(path: Path) -> Path:
+    with plain_errors():
+        return expanded(path)
+
+
+Home = Annotated[
+    Path, option("--home", "Where the key, settings and caches are.", metavar="DIR", callback=_home)
+]
 Interface = Annotated[str | None, option("--interface", "Use only this one.", metavar="NAME")]
 Port = Annotated[int | None, option("--port", "The HTTP port of a node on this machine.", **PORT)]
 Url = Annotated[str | None, option("--url", "A node's address. Default: the home's running node.")]
@@ -41,7 +48,7 @@ def connect(
 ) -> "Client":
     from node.client import find_node
 
-    return find_node(Path(home).expanduser(), url, port, interface, api_key)
+    return find_node(expanded(Path(home)), url, port, interface, api_key)
 
 
 WHERE = inspect.signature(connect).parameters

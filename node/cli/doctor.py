@@ -25,7 +25,7 @@ def doctor(
 
     findings = []
     with plain_errors():
-        for found in examine(home.expanduser().resolve(), interface, port, api_key, this_mac()):
+        for found in examine(home.resolve(), interface, port, api_key, this_mac()):
             findings.append(found)
             if not as_json:
                 level = typer.style(f"{found.level:<9}", fg=_COLOURS[found.level])

@@ -23,8 +23,8 @@ def key(
 
     with plain_errors():
         if rotate:
-            _rotate(home.expanduser(), interface, api_key)
-        secret = cluster_key(home.expanduser())
+            _rotate(home, interface, api_key)
+        secret = cluster_key(home)
     if api:
         from networking.identity import Identity
 

@@ -80,6 +80,13 @@ def load(
         say(f"{placed['model']} is {state_of(placed)}. Layers: {layers}.")
         if why := placed.get("why"):
             say(why)
+    if (count := len(placed["stages"])) < (min_nodes or 1):
+        again = f"to split it anew, run `node unload {placed['model']}` first"
+        say(
+            f"It is on {count} of the {min_nodes} nodes asked for. A loaded model stays where it "
+            f"is: {again}. It splits only as far as live nodes and its layers allow.",
+            aside=True,
+        )
 
 
 @connected

@@ -1,6 +1,7 @@
 """node invite and node join"""
 
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -27,8 +28,8 @@ def invite(
 
     async def wait_for_guest() -> str:
         code, hosts = Code.new(), usable_addresses(interface)
-        cluster_key(home.expanduser())  # A damaged key should fail now, not when the guest comes.
-        invitation = Invitation(code, lambda: cluster_key(home.expanduser()), on_wrong)
+        cluster_key(home)  # A damaged key should fail now, not when the guest comes.
+        invitation = Invitation(code, lambda: cluster_key(home), on_wrong)
         offer = offering(invitation, code.label, machine_name(), hosts, port, mdns=not no_mdns)
         async with offer as own:
             peer = f"--peer {own.addresses[0]}"
@@ -62,15 +63,31 @@ def join(
             return await key_from(parsed, machine_name(), [parse_peer(peer)])
         return await search(parsed, machine_name(), addresses)
 
-    home = home.expanduser()
     with plain_errors():
-        set_cluster_key(home, _run(get_key()))
+        key = _run(get_key())
+        left = _fellow_members(home, interface) if key != cluster_key(home) else []
+        set_cluster_key(home, key)
         if any(not node.open for node in running_nodes(home)):
             say("Joined. The node that runs here takes up the key in a moment: see `node status`.")
         else:
             say("Joined. Now run `node start`.")
+        if left:
+            say(f"It leaves {', '.join(left)}. To bring them along, invite each of them too.")
         if peer:
             say("Without multicast, a node also needs --peer, with the other's peer port.")
+
+
+def _fellow_members(home: Path, interface: str | None) -> list[str]:
+    """The names of the nodes that are in a cluster with this home's, and keep their key."""
+    from node.client import find_node
+    from node.running import running_nodes
+
+    moving = {node.id for node in running_nodes(home) if not node.open}
+    try:
+        members = find_node(home, interface=interface).ask("/v1/cluster")["nodes"] if moving else []
+    except UsageError:
+        return []
+    return sorted(repr(member["name"]) for member in members if member["id"] not in moving)
 
 
 def _run(work: Coroutine[Any, Any, T]) -> T:

@@ -33,7 +33,7 @@ def install(
     from node.home import cluster_key, set_cluster_key
     from node.service import Program, installed, manager
 
-    home = home.expanduser().resolve()
+    home = home.resolve()
     arguments = ["--home", str(home), *context.args]
     variables = {
         name: value

@@ -13,7 +13,9 @@ from node.config import (
     Config,
     Dtype,
     UsageError,
+    expanded,
     machine_name,
+    parse_api_key,
     parse_peer,
     parse_size,
     usable_addresses,
@@ -82,11 +84,9 @@ def start(
     with plain_errors():
         if open_ and key:
             raise UsageError("--open uses no key. Give either it or --key.")
-        if api_key is not None and not api_key.strip():
-            raise UsageError("--api-key is empty.")
         config = Config(
             name=name or machine_name(),
-            home=home.expanduser(),
+            home=home,
             host=host,
             port=port,
             peer_port=peer_port,
@@ -95,7 +95,7 @@ def start(
             mdns=not no_mdns,
             key=key,
             open=open_,
-            api_key=api_key and api_key.strip(),
+            api_key=None if api_key is None else parse_api_key(api_key),
             allowed_hosts=tuple(allow_host or ()),
             allowed_origins=tuple(allow_origin or ()),
             memory=parse_size(memory) if memory else None,
@@ -126,7 +126,7 @@ def _check_interface(config: Config) -> None:
 
 
 def _folder(path: Path) -> Path:
-    if not (folder := path.expanduser().resolve()).is_dir():
+    if not (folder := expanded(path).resolve()).is_dir():
         raise UsageError(f"--model-dir {str(path)!r} is not a folder.")
     return folder
 

@@ -37,6 +37,8 @@ def status(node: "Client", as_json: AsJson = False) -> None:
         say("No model is loaded. `node models` lists them, and a first request loads one.")
     for bar in bars(cluster):
         say(f"{bar.label}: {bar.fraction or 0:.0%}  {bar.detail}".rstrip())
+    for outsider in cluster["left_out"]:
+        say("{who} {why}. {fix}".format(**outsider))
     if len(cluster["nodes"]) == 1:
         say("This node is alone. `node invite` adds another; `node doctor` finds a missing one.")
     return None

@@ -80,6 +80,8 @@ class Catalog:
     def not_found(self, model: str) -> Failure:
         nearest = difflib.get_close_matches(model[:200], self.ids(), n=1, cutoff=0.4)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else "See /v1/models."
+        if model.startswith(("/", "./", "../", "~/")):
+            hint = "A path is no id: start a node with it as --model-dir, and name the folder."
         message = (
             f"The model {model[:200]!r} is neither a folder in a --model-dir "
             f"nor a Hugging Face repo that this node may read. {hint}"

@@ -69,7 +69,7 @@ class Reply:
         finally:
             for task in tasks:
                 task.cancel()
-        yield self._usage()
+        yield self.usage()
 
     async def _relay(self, transcript: Transcript, outbox: Mailbox[Event | None]) -> None:
         try:
@@ -92,7 +92,8 @@ class Reply:
                 if transcript.finished:
                     return
 
-    def _usage(self) -> Usage:
+    def usage(self) -> Usage:
+        """So far."""
         now = time.perf_counter()
         first = self._first_token_at or now
         tokens = sum(len(transcript.reply) for transcript in self._transcripts)

@@ -60,5 +60,5 @@ class Naming:
         default = next(filter(None, defaults), None)
         if not (name := (name or "").strip() or default):
             message = "model: name one (see /v1/models), or start the node with --model."
-            raise Failure(Kind.INVALID, message, "model")
+            raise Failure(Kind.INVALID, message, "model", "model_required")
         return Names([*self._library.ids(), *loaded], aliases, default).find(name)

@@ -22,6 +22,9 @@ def examine(
 ) -> Iterator[Finding]:
     addresses, running, cluster = usable_addresses(interface), running_nodes(home), None
     key = OPEN_KEY if any(node.open for node in running) else stored_key(home)
+    fingerprint = key and Identity(key).fingerprint
+    # Before asking the node, so that whoever was heard has had time to become a member.
+    seen = asyncio.run(survey(addresses, fingerprint, LISTEN_SECONDS))
     if running:
         try:
             node = find_node(home, interface=interface, api_key=api_key)
@@ -34,15 +37,14 @@ def examine(
     else:
         yield warning("node", f"No node is running in {home}.", "Run `node start`.")
 
-    fingerprint = key and Identity(key).fingerprint
-    seen = asyncio.run(survey(addresses, fingerprint, LISTEN_SECONDS))
     if mac:
         yield from network.local_network(seen)
         yield from machine.firewall(mac)
     yield from network.multicast(seen, cluster)
     own = {cluster["self"]} if cluster else {node.id for node in running}
-    yield from network.peers(seen, fingerprint, own)
+    yield from network.peers(seen, fingerprint, own, cluster)
     if cluster:
+        yield from network.left_out(cluster, seen)
         yield from network.links(cluster)
     hosts = addresses if interface else ["0.0.0.0"]
     yield from machine.port(hosts, port or DEFAULT_PORT, [node.port for node in running])

@@ -1,10 +1,12 @@
 """Checks of the network. `survey` looks; the rest judge what it saw."""
 
 import errno
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from networking import PROTOCOL_VERSION
+from networking.outsiders import how_to_merge
 from networking.survey import Sighting, Survey
 from node.doctor.finding import Finding, ok, problem, warning
 
@@ -51,10 +53,15 @@ def multicast(seen: Survey, cluster: dict[str, Any] | None) -> Iterator[Finding]
         )
 
 
-def peers(seen: Survey, fingerprint: str | None, own: set[str]) -> Iterator[Finding]:
+def peers(
+    seen: Survey, fingerprint: str | None, own: set[str], cluster: dict[str, Any] | None
+) -> Iterator[Finding]:
+    members = {node["id"] for node in cluster["nodes"]} if cluster else set()
+    sizes = Counter(peer.announcement.fingerprint for peer in seen.peers)
     others = [peer for peer in seen.peers if peer.announcement.id not in own]
     for peer in others:
-        yield _peer(peer, fingerprint)
+        merging = how_to_merge(len(members) or 1, sizes[peer.announcement.fingerprint])
+        yield _peer(peer, fingerprint, members, merging)
     if not others:
         yield warning(
             "peers",
@@ -64,16 +71,18 @@ def peers(seen: Survey, fingerprint: str | None, own: set[str]) -> Iterator[Find
         )
 
 
-def _peer(peer: Sighting, fingerprint: str | None) -> Finding:
-    announced = peer.announcement
-    who = f"{announced.name!r} at {', '.join(announced.hosts)}"
+def _who(peer: Sighting) -> str:
+    return f"{peer.announcement.name!r} at {', '.join(peer.announcement.hosts)}"
+
+
+def _peer(peer: Sighting, fingerprint: str | None, members: set[str], merging: str) -> Finding:
+    announced, who = peer.announcement, _who(peer)
     if announced.protocol != PROTOCOL_VERSION:
         versions = f"version {announced.protocol}, and this machine {PROTOCOL_VERSION}"
         fix = "Install the same release of ringlet on both."
         return problem("version", f"{who} speaks protocol {versions}.", fix)
     if announced.fingerprint != fingerprint:
-        fix = "To join it, run `node invite` there and `node join CODE` here."
-        return warning("key", f"{who} has another cluster key.", fix)
+        return warning("key", f"{who} has another cluster key.", merging)
     if all(peer.errors):
         return problem(
             "unreachable",
@@ -81,7 +90,23 @@ def _peer(peer: Sighting, fingerprint: str | None) -> Finding:
             "Let Python accept connections in that machine's firewall, and turn off any VPN "
             "or client isolation between the two.",
         )
+    if members and announced.id not in members:
+        return problem(
+            "member",
+            f"{who} has this cluster's key and takes connections, but is not a member.",
+            "If it has only just started, look again. If not, restart it. On a Mac, also check "
+            "that whatever started the node here has Local Network access.",
+        )
     return ok("peers", f"{who} has this cluster's key, and can be reached.")
+
+
+def left_out(cluster: dict[str, Any], seen: Survey) -> Iterator[Finding]:
+    """What the node knows and multicast does not show, such as a --peer that fails."""
+    judged = set(map(_who, seen.peers))
+    for outsider in cluster["left_out"]:
+        if outsider["who"] not in judged:
+            level = warning if outsider["cause"] == "key" else problem
+            yield level(outsider["cause"], "{who} {why}.".format(**outsider), outsider["fix"])
 
 
 def links(cluster: dict[str, Any]) -> Iterator[Finding]:

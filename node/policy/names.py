@@ -75,4 +75,6 @@ class Names:
 
 def _unprefixed(name: str) -> str | None:
     prefix, _, rest = name.partition("/")
+    if prefix in ("", ".", "..", "~"):  # A path, which is no id.
+        return None
     return rest if prefix.casefold() in PROVIDERS or "/" in rest else None

@@ -2,7 +2,7 @@
 
 import { Refusal, events, key } from "./api.js";
 import { offerModels } from "./chat.js";
-import { $ } from "./dom.js";
+import { $, h, render } from "./dom.js";
 import { bytes, counted, dotted, nameOf, sum } from "./format.js";
 import { onModels, showModels } from "./models.js";
 import { showTiming } from "./timing.js";
@@ -30,8 +30,14 @@ function show(cluster) {
     `${bytes(memory("used"))} of ${bytes(memory("budget"))} in use`,
   );
   showTopology(cluster);
+  render($("left-out"), cluster.left_out?.map(outsider));
   showTiming(cluster);
   showModels(cluster);
+}
+
+function outsider({ who, why, fix }) {
+  const advice = fix.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+  return h("li", {}, `${who} ${why}. `, advice);
 }
 
 function disconnect() {

@@ -84,6 +84,7 @@ def describe_cluster(view: ClusterView) -> Json:
             if other in nodes
         ],
         "placements": [_placement(placement, nodes) for placement in view.placements()],
+        "left_out": [vars(outsider) for outsider in view.membership.left_out],
     }
 
 

@@ -43,13 +43,18 @@ async def _events(request: web.Request, exchange: Exchange) -> AsyncGenerator[Ev
     services = request.app[SERVICES]
     reply = await services.ingress.open(exchange.request)
     exchange.model, exchange.prompt_tokens = reply.model, reply.prompt_tokens
-    async with aclosing(reply.events()) as events:
-        async for event in events:
-            if isinstance(event, Usage):
-                note_usage(request, reply.model, event)
-                if exchange.keep_seconds is not None:
-                    await services.placer.keep(reply.model, exchange.keep_seconds)
-            yield event
+    usage = None
+    try:
+        async with aclosing(reply.events()) as events:
+            async for event in events:
+                if isinstance(event, Usage):
+                    note_usage(request, reply.model, usage := event)
+                    if exchange.keep_seconds is not None:
+                        await services.placer.keep(reply.model, exchange.keep_seconds)
+                yield event
+    finally:
+        if not usage and (cut_short := reply.usage()).completion_tokens:
+            note_usage(request, reply.model, cut_short)
 
 
 @routes.post("/v1/chat/completions")

@@ -86,8 +86,10 @@ async def warmup(request: web.Request) -> web.Response:
 async def shutdown(request: web.Request) -> web.Response:
     # A proxy on this machine makes its clients look local, but says that it forwards.
     forwarded = "Forwarded" in request.headers or "X-Forwarded-For" in request.headers
-    if forwarded or not is_loopback(request.remote or ""):
-        raise Failure(Kind.FORBIDDEN, "Only a client on loopback may stop a node.")
+    # Under --interface there may be no loopback listener, and this machine calls its own address.
+    client, (own, *_) = request.remote or "", request.get_extra_info("sockname", [None])
+    if forwarded or not (is_loopback(client) or client == own):
+        raise Failure(Kind.FORBIDDEN, "Only a client on its own machine may stop a node.")
     request.app[STOP].set()
     return web.json_response({"status": "stopping"})
 
