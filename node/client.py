@@ -67,7 +67,8 @@ class Client:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data)
         if self.api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
+            as_utf8 = self.api_key.encode().decode("latin-1")  # urllib sends headers as Latin-1.
+            request.add_unredirected_header("Authorization", f"Bearer {as_utf8}")
         try:
             return DIRECT.open(request, timeout=None if data else GET_SECONDS)
         except HTTPError as error:

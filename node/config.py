@@ -78,9 +78,8 @@ def parse_peer(text: str) -> str:
 
 
 def parse_api_key(text: str) -> str:
-    """Clients send it in a header, and no two of them would encode other characters alike."""
-    if not re.fullmatch(r"[ -~]+", key := text.strip()):
-        raise UsageError("--api-key takes ASCII letters, digits and punctuation, at least one.")
+    if not (key := text.strip()) or not key.isprintable():
+        raise UsageError("--api-key takes printable characters, at least one.")
     return key
 
 

@@ -96,7 +96,7 @@ def test_bad_sizes(text):
         (["--peer", "a..b:1"], "HOST:PORT"),
         (["--home", "~no-such-user/x"], "unknown user"),
         (["--model-dir", "~no-such-user/x"], "unknown user"),
-        (["--api-key", "\u043a\u043b\u044e\u0447"], "ASCII"),
+        (["--api-key", "a\nb"], "printable"),
         (["--model-dir", "no-such-folder"], "not a folder"),
         (["--interface", "nothing0"], "nothing0"),
         (["--open", "--key", "k"], "--open"),

@@ -16,6 +16,7 @@ from tests.commands import command, command_line, home_of, report
 from tests.nodes import Nodes, endless
 from tests.test_cli import run
 
+KEY = "sésame-钥匙"
 NAME = "[red]a\x1b[2Jb"
 
 
@@ -160,7 +161,7 @@ def test_bars_follow_downloads_and_loads():
         (["chat", "--model", "tiny"], "nothing to ask"),
         (["bench", "--model", "tiny", "--prompt-tokens", 600], "context"),
         (["load", "/no/such/folder"], "'/no/such/folder'"),
-        (["status", "--api-key", "\u043a\u043b\u044e\u0447"], "ASCII"),
+        (["status", "--api-key", "a\nb"], "printable"),
         (["status", "--url", "127.0.0.1:99999"], "--url"),
         (["status", "--url", "a..b"], "--url"),
         (["status", "--url", "ftp://127.0.0.1"], "--url"),
@@ -176,13 +177,13 @@ def test_a_mistake_is_one_line(home, arguments, cause):
 
 
 def test_a_crashed_node_is_not_taken_for_a_running_one(nodes):
-    node = nodes.start("--no-mdns", "--api-key", "s3cret")
+    node = nodes.start("--no-mdns", "--api-key", KEY)
     assert node.url == running_nodes(nodes.home)[0].url
     assert "--api-key" in command("status", home=nodes.home).stderr
-    assert "alone" in command("status", home=nodes.home, RINGLET_API_KEY="s3cret").stdout
-    assert "node pull" in command("models", "--api-key", "s3cret", home=nodes.home).stdout
+    assert "alone" in command("status", home=nodes.home, RINGLET_API_KEY=KEY).stdout
+    assert "node pull" in command("models", "--api-key", KEY, home=nodes.home).stdout
     for words in (["chat", "Hi"], ["bench"]):
-        assert "with --model" in command(*words, "--api-key", "s3cret", home=nodes.home).stderr
+        assert "with --model" in command(*words, "--api-key", KEY, home=nodes.home).stderr
     node.process.kill()
     node.process.wait()
     assert "node start" in command("status", home=nodes.home).stderr
