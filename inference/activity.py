@@ -16,11 +16,13 @@ class Activity:
     waiting: int = 0
     stages: tuple[Timing, ...] = ()
     network: float = 0.0  # Seconds, over all crossings: clocks differ, so only the sum is known.
+    prompt_tokens: int = 0  # Since loading.
+    cached_tokens: int = 0  # Of those.
 
 
 class Meter:
     def __init__(self) -> None:
-        self.tokens = 0
+        self.tokens = self.prompt_tokens = self.cached_tokens = 0
         self._out: dict[int, tuple[float, float]] = {}  # By step: when it was begun and sent.
         self._returned_at: dict[int, float] = {}  # By a step's first sequence.
         self._waits: dict[int, float] = {}
@@ -54,7 +56,8 @@ class Meter:
             self._returned_at.clear()
         network, *rest = self._means or [0.0]
         stages = tuple(map(Timing, rest[::2], rest[1::2]))
-        return Activity(self.tokens, self._rate, running, waiting, stages, network)
+        prompts = self.prompt_tokens, self.cached_tokens
+        return Activity(self.tokens, self._rate, running, waiting, stages, network, *prompts)
 
 
 def _smoothed(mean: float, sample: float) -> float:

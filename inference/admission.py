@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from inference.failure import Failure, Kind
+from inference.prefixes.keeper import PrefixRoom
 from inference.scheduling.groups import demand_of
 from inference.scheduling.scheduler import Pace, Scheduler
 from inference.scheduling.sequence import Sequence
@@ -25,7 +26,7 @@ class Shortage:
     may_pass: bool  # Whether busy models hold enough of the rest.
 
 
-class Room(Protocol):
+class Room(PrefixRoom, Protocol):
     """A pipeline's leases."""
 
     async def take(self, demand: Demand) -> bool:
@@ -62,10 +63,11 @@ class Admission:
         pace: Pace,
         room: Room | None,
         wake_engine: Callable[[], None],
+        start: Callable[[Sequence], None],
         stop: Callable[[int, Failure], None],
     ) -> None:
         self._scheduler, self._pace, self.room = scheduler, pace, room
-        self._wake_engine, self._stop = wake_engine, stop
+        self._wake_engine, self._start, self._stop = wake_engine, start, stop
         self.waiting: dict[int, Sequence] = {}  # Oldest first.
         self.running: dict[int, Sequence] = {}
         self._blocked_since: float | None = None
@@ -119,8 +121,7 @@ class Admission:
             if self.waiting.pop(sequence.id, None):
                 sequence.reserved = sequence.next_reserve
                 self.running[sequence.id] = sequence
-                self._scheduler.add(sequence)
-                self._wake_engine()
+                self._start(sequence)
         return True
 
     def _refuse_in_time(self, sequence: Sequence, shortage: Shortage) -> None:

@@ -12,19 +12,21 @@ from inference.admission import Admission, Room
 from inference.backend import Executor
 from inference.events import Finish, Progress, Token
 from inference.failure import Failure, Kind
+from inference.prefixes.keeper import Archive, Keeper
 from inference.request import Journal, Sampling
 from inference.scheduling.scheduler import Pace, Scheduler
 from inference.scheduling.sequence import Sequence
 from inference.shards import LoadedShard
 from inference.stage import look_ahead
 from inference.step import Packet, Step, Work
-from inference.tasks import Mailbox, race, together
+from inference.tasks import Mailbox, for_each, race, together
 
 
 class Engine:
     """Sends steps out through `send`, and is given each back, in order, through `receive`.
 
-    Without `send` it is a ring of one stage; without `room`, memory has no limit.
+    Without `send` it is a ring of one stage; without `room`, memory has no limit; without
+    `archive`, prefixes are kept in memory alone.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Engine:
         pace: Pace,
         send: Callable[[Packet], None] | None = None,
         room: Room | None = None,
+        archive: Archive | None = None,
     ) -> None:
         self._shard, self._executor = shard, executor
         self._send = send or self.receive
@@ -43,7 +46,10 @@ class Engine:
         self._readers: dict[int, tuple[Sequence, Mailbox[Progress]]] = {}
         self._returned: deque[Packet] = deque()
         self._wake = asyncio.Event()
-        self._admission = Admission(self._scheduler, pace, room, self._wake.set, self._remove)
+        self._admitted = Mailbox[Sequence]()
+        scheduler, wake = self._scheduler, self._wake.set
+        self._admission = Admission(scheduler, pace, room, wake, self._admitted.put, self._remove)
+        self._keeper = Keeper(shard.prefix_costs, pace, scheduler, wake, room, archive)
         self._meter = Meter()
         self._failure: Failure | None = None
 
@@ -52,7 +58,8 @@ class Engine:
         if self._failure:
             raise self._failure
         _check_tokens(journal, self._shard.vocabulary)
-        sequence, mailbox = Sequence(next(self._ids), journal), Mailbox[Progress]()
+        sees, mailbox = self._shard.prefix_costs.sees_later_images, Mailbox[Progress]()
+        sequence = Sequence(next(self._ids), journal, sees_later_images=sees)
         if sequence.complete:
             yield Progress(finish=Finish.LENGTH)
             return
@@ -73,7 +80,12 @@ class Engine:
         self._wake.set()
 
     async def run(self) -> None:
-        await race(self._admission.run(), self._step_forever())
+        starting = for_each(self._admitted, self._start)
+        await race(self._admission.run(), self._keeper.run(), starting, self._step_forever())
+
+    async def shed_prefixes(self, fraction: float, *, spill: bool = True) -> None:
+        """Return once every stage has dropped that much of what it keeps."""
+        await self._keeper.shed(fraction, spill=spill)
 
     def activity(self) -> Activity:
         admission = self._admission
@@ -103,6 +115,17 @@ class Engine:
         for sequence in list(self._readers):
             self._remove(sequence, failure)
 
+    async def _start(self, sequence: Sequence) -> None:
+        await self._keeper.resume(sequence)
+        if sequence.id in self._readers:
+            self._meter.prompt_tokens += sequence.known
+            self._meter.cached_tokens += sequence.cached
+            self._scheduler.add(sequence)
+        else:  # Stages may have read blocks for it meanwhile.
+            self._keeper.leave(sequence, is_sound=False)
+            self._scheduler.remove(sequence)
+        self._wake.set()
+
     async def _step_forever(self) -> None:
         scheduler = self._scheduler
         while True:
@@ -128,11 +151,13 @@ class Engine:
         if not can_wait:
             await self._record(step, submit(self._shard.read, step))
         self._scheduler.land(step)
+        self._keeper.landed(step)
         return step if can_wait else None
 
     async def _launch(self, step: Step, unread: Step | None) -> None:
         """Reading `unread` only behind `step` keeps the device from idling between the two."""
         sequences, started = self._scheduler.sequences(step), time.perf_counter()
+        self._keeper.launched(sequences)
         journals = [sequence.journal for sequence in sequences]
         begun = self._executor.submit(self._shard.begin, step, journals)
         reading = self._executor.submit(self._shard.read, unread) if unread else None
@@ -149,6 +174,7 @@ class Engine:
         if isinstance(results, Failure):
             for row in step.rows:
                 self._remove(row.sequence, results)
+            self._keeper.forget()  # The stages may no longer agree on what they keep.
             return
         for row, tokens in zip(step.rows, results, strict=True):
             if row.sequence in self._readers:
@@ -172,6 +198,7 @@ class Engine:
             sequence, mailbox = reader
             if failure:
                 mailbox.close(failure)
+            self._keeper.leave(sequence, is_sound=not failure)
             self._admission.remove(sequence)
             self._wake.set()
 
@@ -181,6 +208,7 @@ def _joined(backlog: list[Progress]) -> Progress:
         tuple(score for progress in backlog for score in progress.scores),
         tuple(token for progress in backlog for token in progress.tokens),
         backlog[-1].finish,
+        sum(progress.cached for progress in backlog),
     )
 
 

@@ -1,6 +1,6 @@
 """Images as a journal holds them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 # Some models' image tokens attend to each other, so must share a step. Theirs are all shorter.
@@ -19,14 +19,13 @@ class PlacedImage:
 
 def chunk_end(images: Iterable[PlacedImage], end: int) -> int:
     """`end`, or the end of the image that it would cut."""
+    return image.stop if (image := _cut_by(images, end)) else end
+
+
+def chunk_start(images: Iterable[PlacedImage], start: int) -> int:
+    return image.start if (image := _cut_by(images, start)) else start
+
+
+def _cut_by(images: Iterable[PlacedImage], position: int) -> PlacedImage | None:
     uncut = (image for image in images if image.stop - image.start <= LONGEST_UNCUT)
-    return next((image.stop for image in uncut if image.start < end < image.stop), end)
-
-
-def prefix_key(tokens: Sequence[int], images: Iterable[PlacedImage]) -> tuple[int, ...]:
-    """`tokens`, with each image's replaced by a negative number that names its content."""
-    key = list(tokens)
-    for image in images:
-        span = slice(image.start, image.stop)
-        key[span] = [-1 - int(image.digest[:15], 16)] * len(key[span])
-    return tuple(key)
+    return next((image for image in uncut if image.start < position < image.stop), None)

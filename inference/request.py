@@ -118,3 +118,4 @@ class Journal:
     reply: Tokens = ()
     grammar: str | None = None  # In llguidance's Lark, for the whole reply.
     images: tuple[PlacedImage, ...] = ()
+    marks: tuple[int, ...] = ()  # Positions up to which later prompts are likely to be the same.

@@ -3,12 +3,16 @@
 Every method runs on the executor thread, and only plain data leaves it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 from inference.events import Token
 from inference.failure import Failure
+from inference.operations import Block
+from inference.prefixes.disk import Piece
 from inference.request import Journal
+from inference.spec import PrefixCosts
 from inference.step import Packet, Step
 
 
@@ -19,6 +23,10 @@ class LoadedShard(Protocol):
     @property
     def batches(self) -> bool:
         """Whether several sequences may decode in one step."""
+
+    @property
+    def prefix_costs(self) -> PrefixCosts:
+        """Of the whole model."""
 
     @property
     def sequences(self) -> int:
@@ -43,3 +51,16 @@ class LoadedShard(Protocol):
         """Use the wait for the ring to build the graphs of the likely next steps."""
 
     def close(self) -> None: ...
+
+
+class SpillingShard(LoadedShard, Protocol):
+    """What the disk tier asks besides."""
+
+    def slots_in(self, block: Block) -> list[int]:
+        """Those of which this stage needs a piece. This alone may be called on any thread."""
+
+    def hold(self, sequence: int, pieces: Mapping[str, dict[int, Piece]]) -> None:
+        """Keep these, by block and slot, until the sequence is forked or freed."""
+
+    def spill(self) -> Future[None] | None:
+        """Set the next block that is due on its way to the disk."""

@@ -1,11 +1,16 @@
 """Descriptions of models, shards and pipelines."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Literal, get_args
 
 from inference.kinds import ModelKind
 
 Dtype = Literal["float32", "float16", "bfloat16"]
+KvBits = Literal["8", "4", "turbo4", "turbo3", "turbo2"]
+KV_BITS: tuple[KvBits, ...] = get_args(KvBits)
+
+CACHE_STEP = 256  # mlx-lm grows a cache by this many tokens.
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,7 @@ class Shard:
     start: int
     stop: int
     dtype: Dtype | None = None  # None keeps the checkpoint's.
+    kv_bits: KvBits | None = None
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,46 @@ class LayerSize:
     weights: int
     cache_per_token: int = 0
     cache_per_sequence: int = 0  # Recurrent state, whatever the length.
+    plain_per_token: int = 0  # The part of `cache_per_token` that can be cut at any position.
+    packed_per_token: tuple[int, ...] = ()  # That part for each of KV_BITS, if it can be packed.
+
+    def packed(self, kv_bits: KvBits) -> "LayerSize":
+        if not self.packed_per_token:
+            return self
+        plain = self.packed_per_token[KV_BITS.index(kv_bits)]
+        whole = self.cache_per_token - self.plain_per_token + plain
+        return replace(self, cache_per_token=whole, plain_per_token=plain)
+
+
+@dataclass(frozen=True)
+class PrefixCosts:
+    """The bytes that keeping a prefix takes, and where it can be reused."""
+
+    per_token: int  # Plain KV.
+    per_window_token: int = 0
+    per_state: int = 0
+    window: int = 0  # The most tokens that other KV holds; 0 for no limit.
+    sees_later_images: bool = False  # Then no prefix serves a prompt with other images.
+
+    @classmethod
+    def of(cls, layers: Sequence[LayerSize]) -> "PrefixCosts":
+        plain = sum(layer.plain_per_token for layer in layers)
+        other = sum(layer.cache_per_token for layer in layers) - plain
+        return cls(plain, other, sum(layer.cache_per_sequence for layer in layers))
+
+    @property
+    def trims(self) -> bool:
+        """Whether a prefix can be reused up to any position, not only from a snapshot."""
+        return not (self.per_window_token or self.per_state)
+
+    def snapshot(self, length: int) -> int:
+        held = min(length + CACHE_STEP, self.window or length + CACHE_STEP)
+        return self.per_window_token * held + self.per_state
+
+    def share_of(self, whole: "PrefixCosts") -> float:
+        """The largest fraction of any block that these layers can hold."""
+        pairs = zip(astuple(self)[:3], astuple(whole)[:3], strict=True)
+        return float(max((part / total for part, total in pairs if total), default=0))
 
 
 @dataclass(frozen=True)
@@ -41,6 +87,14 @@ class ModelProfile:
     cuts: tuple[int, ...]  # Layers at which a stage may begin.
     shared: tuple[SharedWeight, ...] = ()
     why_whole: str | None = None  # Given when there are no cuts.
+
+    @property
+    def can_pack(self) -> bool:
+        return any(layer.packed(KV_BITS[0]) != layer for layer in self.layers)
+
+    def packed(self, kv_bits: KvBits | None) -> "ModelProfile":
+        layers = tuple(layer.packed(kv_bits) if kv_bits else layer for layer in self.layers)
+        return replace(self, layers=layers)
 
     def weight_bytes(self, start: int, stop: int) -> int:
         own = sum(layer.weights for layer in self.layers[start:stop])
@@ -72,6 +126,7 @@ class Footprint:
     per_sequence: int = 0
     per_chunk_token: int = 0  # One layer's activations.
     per_score: int = 0  # Unfused attention scores each token of a chunk against the context.
+    prefix_share: float = 1.0  # Of the bytes that kept prefixes take over all stages.
 
     def size(self, demand: Demand) -> int:
         caches = self.per_token * demand.tokens + self.per_sequence * demand.sequences
@@ -103,6 +158,7 @@ class PipelineSpec:
     why: str = ""  # These nodes and cuts.
     seconds: float = 0.0  # Predicted, for a token.
     min_nodes: int | None = None  # If a client asked for it.
+    kv_bits: KvBits | None = None
 
     def __post_init__(self) -> None:
         if not 0 < len(set(self.nodes)) == len(self.stages) == len(self.footprints):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from inference.operations import Operation
 from inference.request import Tokens
 
 
@@ -26,6 +27,7 @@ class Step:
     work: Work
     rows: tuple[Row, ...]
     free: tuple[int, ...] = ()  # Sequences whose caches go before the rows run.
+    operations: tuple[Operation, ...] = ()  # Before that.
 
 
 @dataclass(frozen=True)

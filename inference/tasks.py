@@ -1,8 +1,8 @@
 """Small asyncio tools."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
-from typing import Generic, TypeVar
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any, Generic, TypeVar
 
 from inference.failure import Failure
 
@@ -38,6 +38,31 @@ class Mailbox(Generic[T]):
         while True:
             for item in await self.take_all():
                 yield item
+
+
+class Signal:
+    """Has any number of waiters look at their conditions again."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    def ring(self) -> None:
+        self._rung.set()
+        self._rung.clear()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._rung.wait()
+
+
+async def for_each(items: AsyncIterable[T], work: Callable[[T], Coroutine[Any, Any, None]]) -> None:
+    """Work on each item at once. The first error cancels the rest, and is raised bare."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            async for item in items:
+                group.create_task(work(item))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 async def race(*work: Awaitable[T]) -> T:

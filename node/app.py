@@ -139,6 +139,7 @@ async def _services(config: Config, membership: Membership) -> Services:
         budget=config.memory or device.memory,
         min_nodes=config.min_nodes,
         dtype=config.dtype,
+        kv_bits=config.kv_bits,
         default_model=config.model,
     )
     services = Services(config, ClusterView(state, membership), backend)

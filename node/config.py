@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-# As in inference.spec, which is too slow to import for --help. mypy keeps this within that one.
+# As in inference.spec, which is too slow to import for --help. mypy keeps these within those.
 Dtype = Literal["float32", "float16", "bfloat16"]
+KvBits = Literal["8", "4", "turbo4", "turbo3", "turbo2"]
 
 DEFAULT_HOME = Path("~/.ringlet")
 DEFAULT_PORT = 5280
+DEFAULT_DISK_CACHE = 20 * 10**9
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -38,6 +40,8 @@ class Config:
     model: str | None = None
     min_nodes: int = 1
     dtype: Dtype | None = None
+    kv_bits: KvBits | None = None
+    disk_cache: int = DEFAULT_DISK_CACHE  # Bytes of kept prefixes. 0 writes none.
     trust_remote_code: bool = False
     wire: bool = True  # Keep weights in physical memory, on Metal.
     ttl: float | None = None  # Seconds after which an idle model is unloaded.
@@ -59,6 +63,13 @@ def parse_size(text: str) -> int:
         if (size := round(float(number) * scale)) >= 1000:
             return size
     raise UsageError(f"{text!r} is not a size. Write it like 320MB, 1.5GB or 48GiB.")
+
+
+def parse_disk_cache(text: str | None) -> int:
+    if not text:
+        return DEFAULT_DISK_CACHE
+    is_off = re.fullmatch(r"off|no|none|false|0+ ?[kmgt]?i?b?", text.strip().lower())
+    return 0 if is_off else parse_size(text)
 
 
 def format_size(size: float) -> str:

@@ -3,7 +3,7 @@
     python -m scripts.check_architectures CONFIGS.json [NAME ...]
 
 The file maps names to config.json bodies. Each gets random weights and runs on 1, 2 and 3
-stages, alone and beside requests of other lengths that join and leave.
+stages, alone and beside requests of other lengths that join and leave, and from kept prefixes.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import json
 import random
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -33,7 +33,7 @@ from scripts.local_ring import local_ring
 MOST_RUN_WHOLE = 5
 VOCABULARY = 32
 LENGTHS = ((23, 9), (5, 12), (1, 4), (14, 3), (9, 7))  # Of prompt and reply.
-PACE = Pace(chunk=8, lone_chunk=8)
+PACE = Pace(chunk=8, lone_chunk=8, block=8)
 # Random models repeat themselves, so equal tokens alone would prove little.
 LOGPROB_TOLERANCE = 1e-3
 
@@ -71,6 +71,7 @@ async def check(backend: Backend, folder: Path, *, every_cut: bool = False) -> O
         Journal(tuple(draw.choices(range(VOCABULARY), k=prompt)), reply, Sampling(temperature=0))
         for prompt, reply in LENGTHS
     ]
+    journals.append(replace(journals[0], prompt=journals[0].prompt[:19] + journals[1].prompt))
     expected = [await backend.executor.run(reference, folder, journal) for journal in journals]
     profile = await backend.profile(folder, None)
     cuts = profile.cuts
@@ -81,6 +82,8 @@ async def check(backend: Backend, folder: Path, *, every_cut: bool = False) -> O
         async with local_ring(backend, folder, (0, *split, len(profile.layers)), PACE) as ring:
             alone = await ring.reply(journals[0])
             beside = await together(*map(ring.reply, journals))
+            if ring.engine.activity().cached_tokens < len(journals[0].prompt) - 1:
+                raise Mismatch(f"no prefix was reused, cut at {split}")
         compare(alone, expected[0], f"alone, cut at {split}")
         for got, wanted in zip(beside, expected, strict=True):
             compare(got, wanted, f"beside other requests, cut at {split}")

@@ -10,10 +10,12 @@ from pathlib import Path
 from inference.backend.gateway import Backend
 from inference.engine import Engine
 from inference.events import Token
+from inference.operations import Block
+from inference.prefixes.disk import Disk
 from inference.request import Journal
 from inference.scheduling.scheduler import Pace
-from inference.shards import LoadedShard
-from inference.spec import Shard
+from inference.shards import SpillingShard
+from inference.spec import KvBits, Shard
 from inference.stage import run_stage
 from inference.step import Packet
 from inference.tasks import Mailbox
@@ -22,21 +24,50 @@ from inference.tasks import Mailbox
 @dataclass(frozen=True)
 class LocalRing:
     engine: Engine
-    shards: list[LoadedShard]
+    shards: list[SpillingShard]
 
     async def reply(self, journal: Journal) -> list[Token]:
         return [token async for news in self.engine.generate(journal) for token in news.tokens]
 
 
+@dataclass(frozen=True)
+class _Archive:
+    backend: Backend
+    shards: list[SpillingShard]
+    disk: Disk
+    salt: str
+
+    async def names(self) -> set[str]:
+        return self.disk.names()
+
+    async def fetch(self, sequence: int, blocks: tuple[Block, ...]) -> int:
+        found = len(blocks)
+        for shard in self.shards:
+            pieces = {b.id: self.disk.load(b.id, shard.slots_in(b)) for b in blocks}
+            whole = [len(pieces[b.id]) == len(shard.slots_in(b)) for b in blocks]
+            found = min(found, [*whole, False].index(False))
+            await self.backend.executor.run(shard.hold, sequence, pieces)
+        return found
+
+
 @asynccontextmanager
 async def local_ring(
-    backend: Backend, folder: Path, bounds: Sequence[int], pace: Pace
+    backend: Backend,
+    folder: Path,
+    bounds: Sequence[int],
+    pace: Pace,
+    kv_bits: KvBits | None = None,
+    disk: Disk | None = None,
 ) -> AsyncIterator[LocalRing]:
     """`bounds` is 0, the cuts, and the number of layers."""
-    shards = [await backend.load(folder, Shard(*layers)) for layers in pairwise(bounds)]
+    parts = (Shard(start, stop, kv_bits=kv_bits) for start, stop in pairwise(bounds))
+    shards = [await backend.load(folder, part, disk=disk) for part in parts]
     edges = [Mailbox[Packet]() for _ in shards]
     pace = replace(pace, stages=len(shards), rows=pace.rows if shards[0].batches else 1)
-    engine = Engine(shards[0], backend.executor, pace, edges[0].put if shards[1:] else None)
+    send, archive = edges[0].put if shards[1:] else None, None
+    if disk:
+        archive = _Archive(backend, shards, disk, salt=f"{folder} {kv_bits}")
+    engine = Engine(shards[0], backend.executor, pace, send, archive=archive)
 
     async def close_ring() -> None:
         async for packet in edges[-1]:

@@ -1,7 +1,8 @@
 import pytest
 
-from inference.images import PlacedImage, chunk_end, prefix_key
+from inference.images import PlacedImage, chunk_end
 from inference.kinds import kind_of
+from inference.prefixes.keys import key_of, shared_length
 
 QWEN = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
 GEMMA = {"model_type": "gemma3", "vision_config": {"hidden_size": 8}}
@@ -36,5 +37,5 @@ def test_a_chunk_does_not_end_inside_an_image():
 
 
 def test_prefix_keys_part_where_images_differ():
-    first, second = (prefix_key([5, 9, 9, 7], [PlacedImage(b"", d, 1, 3)]) for d in ("ab", "cd"))
-    assert [a == b for a, b in zip(first, second, strict=True)] == [True, False, False, True]
+    first, second = (key_of([5, 9, 9, 7], [PlacedImage(b"", d, 1, 3)]) for d in ("ab", "cd"))
+    assert shared_length(first, second) == 1

@@ -105,7 +105,7 @@ def test_concurrent_requests_for_more_than_fits(running, node):
 
 def test_leases_grow_for_a_long_prompt_and_shrink_after(node):
     def used():
-        return sum(member["memory"]["used"] for member in cluster(node)["nodes"])
+        return sum(n["memory"]["used"] - n["memory"]["prefixes"] for n in cluster(node)["nodes"])
 
     load(node, "a")
     idle = used()

@@ -78,7 +78,7 @@ def test_every_position_runs_once_in_order_and_every_cache_is_freed(lengths, sta
             ring.append(step)
             assert len(ring) <= stages and len(step.rows) <= rows
             for sequence in step.free:
-                del cached[sequence]
+                cached.pop(sequence, None)
                 freed.add(sequence)
             for row in step.rows:
                 assert row.sequence not in freed and row.start == cached.get(row.sequence, 0)

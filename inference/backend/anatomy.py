@@ -1,16 +1,18 @@
 """What a model is made of, found without reading a weight."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
 from inference.backend import slots as adapter
+from inference.backend.packing import packed, packed_size
 from inference.backend.trace import Unsplittable, Wiring, trace
 from inference.backend.values import Arrays, Unsendable, is_lazy
-from inference.spec import LayerSize, ModelProfile, SharedWeight
+from inference.spec import KV_BITS, KvBits, LayerSize, ModelProfile, PrefixCosts, SharedWeight
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,40 @@ class Anatomy:
     vocabulary: int
     batches: bool
     lazy: bool  # Whether a decode step evaluates nothing, and so can be built ahead.
+    plain: frozenset[adapter.Place]
+    window: int  # The most tokens that any other KV holds; 0 for no limit.
+    attends_across: bool
+
+    @property
+    def prefix_costs(self) -> PrefixCosts:
+        costs = PrefixCosts.of(self.profile.layers)
+        return replace(costs, window=self.window, sees_later_images=self.attends_across)
+
+    def packed(self, kv_bits: KvBits | None) -> "Anatomy":
+        return replace(self, profile=self.profile.packed(kv_bits))
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """A cache after a short prefill."""
+
+    cache: adapter.Slots
+    plain: frozenset[adapter.Place]
+    packs: bool
+
+    def layer(self, weights: int, slots: Collection[int]) -> LayerSize:
+        parts = adapter.parts(self.cache)
+        plain = [parts[place] for place in self.plain if place[0] in slots]
+        rows = [array for part in plain for array in (part.keys, part.values)]
+        sizes = tuple(sum(packed_size(each, bits) for each in rows) for bits in KV_BITS)
+        whole = adapter.size_of([self.cache[slot] for slot in slots])
+        return LayerSize(weights, *whole, adapter.size_of(plain)[0], sizes if self.packs else ())
+
+    @property
+    def window(self) -> int:
+        others = (part for at, part in adapter.parts(self.cache).items() if at not in self.plain)
+        windows = [getattr(p, "max_size", 0) for p in others if adapter.size_of(p)[0]]
+        return max(windows, default=0) if all(windows) else 0
 
 
 def weights_of(module: Any) -> Arrays:
@@ -38,16 +74,18 @@ def dissect(model: Any) -> Anatomy:
     model.update(blanks)
     weights, count = weights_of(model), len(model.layers)
     cache, vocabulary = _prefill(model, 3)
-    batches, lazy = _can_batch(model), _decodes_lazily(model)
+    plain = adapter.plain_places(cache, 3)
+    probe = _Probe(cache, plain, _can_pack(model, plain))
+    across = getattr(model, "attends_across", False)  # Of a VisionModel.
+    traits = vocabulary, _can_batch(model), _decodes_lazily(model), plain, probe.window, across
     model.update(blanks)  # Some forwards replace their weights.
     try:
         wiring = trace(model, weights)
     except (Unsplittable, Unsendable) as reason:
         total = sum(weight.nbytes for weight in weights.values())
-        layers = (LayerSize(0, *adapter.size_of(cache)), *[LayerSize(0)] * (count - 1))
-        profile = ModelProfile(layers, total, (), why_whole=str(reason))
-        return Anatomy(profile, None, vocabulary, batches, lazy)
-    return Anatomy(_profile(wiring, weights, cache), wiring, vocabulary, batches, lazy)
+        layers = (probe.layer(0, range(len(cache))), *[LayerSize(0)] * (count - 1))
+        return Anatomy(ModelProfile(layers, total, (), why_whole=str(reason)), None, *traits)
+    return Anatomy(_profile(wiring, weights, probe), wiring, *traits)
 
 
 def _prefill(model: Any, length: int) -> tuple[adapter.Slots, int]:
@@ -60,6 +98,17 @@ def _decodes_lazily(model: Any) -> bool:
     tokens = mx.zeros((1, 1), mx.int32) + 1
     model(tokens, cache=_prefill(model, 2)[0])
     return is_lazy(tokens)
+
+
+def _can_pack(model: Any, plain: frozenset[adapter.Place]) -> bool:
+    cache = adapter.make_slots(model)
+    try:
+        for length in (2, 1):
+            model(mx.zeros((1, length), mx.int32), cache=packed(cache, plain, KV_BITS[0]))
+    except Exception:
+        log.debug("The model's KV cannot be packed", exc_info=True)
+        return False
+    return True
 
 
 def _can_batch(model: Any) -> bool:
@@ -79,14 +128,16 @@ def _can_batch(model: Any) -> bool:
     return bool(logits.shape[:2] == (3, 1))
 
 
-def _profile(wiring: Wiring, weights: Arrays, cache: adapter.Slots) -> ModelProfile:
+def _profile(wiring: Wiring, weights: Arrays, probe: _Probe) -> ModelProfile:
     def size(paths: set[str]) -> int:
         return sum(weights[path].nbytes for path in paths)
 
     layers, counted = [], set[int]()
     for own, slots in zip(wiring.own, wiring.slots, strict=True):
-        layers.append(LayerSize(size(own), *adapter.size_of([cache[s] for s in slots - counted])))
+        layers.append(probe.layer(size(own), slots - counted))
         counted |= slots
+    if loose := set(range(len(probe.cache))) - counted:  # The forward itself may fill these.
+        layers[0] = probe.layer(layers[0].weights, wiring.slots[0] | loose)
     shared = tuple(
         SharedWeight(size({path}), tuple(i for i, b in enumerate(wiring.borrowed) if path in b))
         for path in sorted(set().union(*wiring.borrowed))

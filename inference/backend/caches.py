@@ -24,6 +24,20 @@ class Caches:
     def __len__(self) -> int:
         return len(self._lengths)
 
+    def length(self, sequence: int) -> int:
+        return self._lengths.get(sequence, 0)
+
+    def alone(self, sequence: int) -> Slots:
+        """To read from."""
+        batch = self._batch_of[sequence]
+        if len(batch.sequences) == 1:
+            return batch.slots
+        return adapter.extracted(batch.slots, batch.sequences.index(sequence))
+
+    def begin(self, sequence: int, slots: Slots, length: int) -> None:
+        self._register(_Batch([sequence], slots))
+        self._lengths[sequence] = length
+
     def free(self, sequences: Iterable[int]) -> None:
         """A freed row leaves its batch at that batch's next step, or goes with its last row."""
         for sequence in sequences:
@@ -33,11 +47,11 @@ class Caches:
     def advance(self, rows: Sequence[Row], count: int) -> Slots:
         """Return the slots of `rows`, to which the caller is about to add `count` tokens."""
         for row in rows:
-            if row.start != (length := self._lengths.get(row.sequence, 0)):
+            if row.start != (length := self.length(row.sequence)):
                 raise ValueError(f"a step starts at position {row.start}; the cache has {length}")
         for row in rows:
             if row.start == 0:
-                self._register(_Batch([row.sequence], self._make_slots()))
+                self.begin(row.sequence, self._make_slots(), 0)
             self._lengths[row.sequence] = row.start + count
         return self._gather([row.sequence for row in rows]).slots
 

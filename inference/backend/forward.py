@@ -5,6 +5,7 @@ the forward computes from other stages' weights is dropped unevaluated.
 """
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -59,15 +60,22 @@ class Section:
     """Layers [start, stop) of a model. With no wiring, all of it."""
 
     def __init__(
-        self, model: Any, wiring: Wiring | None, start: int, stop: int, sight: Sight | None = None
+        self,
+        model: Any,
+        wiring: Wiring | None,
+        start: int,
+        stop: int,
+        sight: Sight | None = None,
+        pack: Callable[[Slots], Slots] = list,
     ) -> None:
-        self.sight = sight
+        self.sight, self._pack = sight, pack
         self._model, self._start, self._stop = model, start, stop
         self._count = len(model.layers)
         self.is_last = stop == self._count
         self.is_whole = start == 0 and self.is_last
         self._wiring = wiring
         self._sources = list(range(len(make_slots(model))))
+        self.filled = set(self._sources)  # The slots that hold something of use on this stage.
         self._shadows: list[tuple[int, int]] = []
         if wiring and not self.is_whole:
             self._stand_in_for_slots(wiring)
@@ -78,6 +86,11 @@ class Section:
         """A sequence's cache, with None for slots that repeat another."""
         slots = enumerate(make_slots(self._model))
         return [slot if self._sources[index] == index else None for index, slot in slots]
+
+    def advance_shadows(self, slots: Slots, rows: int, length: int) -> None:
+        for slot, part in self._shadows:
+            keys, values = (mx.zeros((rows, 1, length, 1)) for _ in range(2))
+            list(leaves(slots[slot]))[part].update_and_fetch(keys, values)
 
     def sends(self, path: str) -> bool:
         """Whether a later stage, or the head's tail, reads this array of our result."""
@@ -90,6 +103,7 @@ class Section:
         self, tokens: mx.array, slots: Slots, received: Any, side: Arrays, *, eager: bool
     ) -> Forward:
         """`eager` sets the device to work on the first layers before the last are built."""
+        slots = self._pack(slots)
         cache = [slots[source] for source in self._sources]
         return Forward(self._model, tokens, cache, received, eager, side)
 
@@ -101,6 +115,7 @@ class Section:
         ours = set().union(*wiring.slots[self._start : self._stop])
         by_kind = {wiring.slot_kinds[slot]: slot for slot in ours}
         for slot in sorted(set().union(*wiring.slots) - ours):
+            self.filled.remove(slot)
             self._sources[slot] = by_kind.setdefault(wiring.slot_kinds[slot], slot)
             if self._sources[slot] == slot:
                 self._shadows += [(slot, part) for part in wiring.counting[slot]]
@@ -108,7 +123,7 @@ class Section:
     def _layer(self, index: int, layer: Layer, *args: Any, **kwargs: Any) -> Any:
         forward = getcurrent()
         if index == 0:  # The masks are built by now.
-            self._advance_shadows(forward)
+            self.advance_shadows(forward.cache, *forward.tokens.shape)
         if not self._start <= index < self._stop:
             counts = index in (self._start - 1, self._count - 1)
             return forward.received if counts else forward.decoy
@@ -120,9 +135,3 @@ class Section:
             if forward.eager:
                 forward.launch()
         return result
-
-    def _advance_shadows(self, forward: Forward) -> None:
-        rows, length = forward.tokens.shape
-        for slot, part in self._shadows:
-            keys, values = (mx.zeros((rows, 1, length, 1)) for _ in range(2))
-            list(leaves(forward.cache[slot]))[part].update_and_fetch(keys, values)

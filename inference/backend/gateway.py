@@ -11,7 +11,8 @@ from inference.backend.resident import Resident
 from inference.eyes import Eyes
 from inference.jobs import LoadedWorker
 from inference.kinds import ModelKind
-from inference.shards import LoadedShard
+from inference.prefixes.disk import Disk
+from inference.shards import LoadedShard, SpillingShard
 from inference.spec import Device, Dtype, MemoryUse, ModelProfile, Shard
 from inference.text.tokenizer import Tokenizer
 
@@ -54,11 +55,15 @@ class Backend:
 
         return await self.executor.run(job)
 
-    async def load(self, path: Path, shard: Shard, resident: Resident | None = None) -> LoadedShard:
-        def job() -> LoadedShard:
+    async def load(
+        self, path: Path, shard: Shard, resident: Resident | None = None, disk: Disk | None = None
+    ) -> SpillingShard:
+        def job() -> SpillingShard:
             from inference.backend.loading import load_model_shard
 
-            return load_model_shard(path, shard, trust_remote_code=self._trust, resident=resident)
+            return load_model_shard(
+                path, shard, trust_remote_code=self._trust, resident=resident, disk=disk
+            )
 
         return await self.executor.run(job)
 

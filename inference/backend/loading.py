@@ -9,13 +9,17 @@ from mlx.utils import tree_map, tree_unflatten
 from mlx_lm.utils import load_config, load_model
 
 from inference.backend.anatomy import Anatomy, dissect, weights_of
+from inference.backend.blocks import Knife
 from inference.backend.folders import blaming_the_model, cast, has_vision
 from inference.backend.forward import Section
+from inference.backend.packing import packed
 from inference.backend.resident import Resident
 from inference.backend.shard import ModelShard
+from inference.backend.shelf import Shelf
 from inference.backend.sight import Sight
 from inference.backend.tokenizers import load_tokenizer
 from inference.backend.values import placeholder
+from inference.prefixes.disk import Disk
 from inference.spec import Dtype, ModelProfile, Shard
 
 
@@ -35,7 +39,12 @@ def lazy_weights(path: Path, shard: Shard, *, trust_remote_code: bool = False) -
 
 
 def load_model_shard(
-    path: Path, shard: Shard, *, trust_remote_code: bool = False, resident: Resident | None = None
+    path: Path,
+    shard: Shard,
+    *,
+    trust_remote_code: bool = False,
+    resident: Resident | None = None,
+    disk: Disk | None = None,
 ) -> ModelShard:
     """Build the unmodified model lazily, and read only the weights that `shard` needs."""
     with blaming_the_model():
@@ -58,9 +67,11 @@ def load_model_shard(
             resident.add(name, weight)
         mx.clear_cache()
         sight = Sight(model) if shard.start == 0 and has_vision(path) else None
-        section = Section(model, anatomy.wiring, shard.start, shard.stop, sight)
+        pack = partial(packed, plain=anatomy.plain, kv_bits=shard.kv_bits)
+        section = Section(model, anatomy.wiring, shard.start, shard.stop, sight, pack)
+        shelf = Shelf(Knife(section.filled, anatomy.plain, anatomy.prefix_costs.trims), disk)
         tokenizer = partial(load_tokenizer, path, trust_remote_code=trust_remote_code)
-        return ModelShard(section, anatomy, tokenizer)
+        return ModelShard(section, anatomy.packed(shard.kv_bits), shelf, tokenizer)
 
 
 def _plan(path: Path, shard: Shard, trust_remote_code: bool) -> tuple[Anatomy, Any, list[str]]:

@@ -8,9 +8,8 @@ import mlx.core as mx
 import msgpack
 import numpy as np
 
-from inference.backend.values import Arrays, is_lazy, placeholder, put_together, take_apart
+from inference.backend.values import DTYPES, Arrays, is_lazy, placeholder, put_together, take_apart
 
-_DTYPES = {str(dtype): dtype for dtype in vars(mx).values() if isinstance(dtype, mx.Dtype)}
 _SIDE = "side:"
 
 
@@ -52,7 +51,7 @@ class Inlet:
         self._views: list[mx.array] = []
         arrays: Arrays = {}
         for path, name, shape, is_sent in listed:
-            dtype = _DTYPES[name]
+            dtype = DTYPES[name]
             if is_sent:
                 self._buffers.append(mx.array(np.zeros(math.prod(shape) * dtype.size, np.uint8)))
                 self._views.append(self._buffers[-1].view(dtype))

@@ -15,8 +15,10 @@ import mlx.core as mx
 from inference.backend.caches import Caches
 from inference.backend.forward import Forward, Section
 from inference.backend.parcels import Inlet, Outlet, Parcel
+from inference.backend.shelf import Shelf
 from inference.backend.slots import Slots, states
 from inference.backend.values import Arrays
+from inference.operations import Drop, Fork, Keep, Operation
 from inference.request import Journal
 from inference.step import Row, Step, Work
 
@@ -46,10 +48,10 @@ class _Bet:
 
 
 class Runner:
-    def __init__(self, section: Section, *, builds_ahead: bool) -> None:
+    def __init__(self, section: Section, shelf: Shelf, *, builds_ahead: bool) -> None:
         self.caches = Caches(section.make_slots)
         self.builds_ahead = builds_ahead
-        self._section = section
+        self._section, self._shelf = section, shelf
         self._bets: dict[_Sequences, _Bet] = {}
         self._last_layouts: dict[int, bytes] = {}  # By number of rows.
         self._lasting: dict[int, Arrays] = {}
@@ -59,11 +61,24 @@ class Runner:
         if self._section.sight:
             self._section.sight.admit(sequence, journal)
 
+    def apply(self, operation: Operation) -> None:
+        match operation:
+            case Keep(sequence, blocks) if self.caches.length(sequence) >= blocks[-1].stop:
+                self._shelf.keep(operation, self.caches.alone(sequence))
+            case Fork(sequence, _, length):
+                slots = self._section.make_slots()
+                self._shelf.fork(operation, slots)
+                self._section.advance_shadows(slots, 1, length)
+                self.caches.begin(sequence, slots, length)
+            case Drop():
+                self._shelf.drop(operation)
+
     def free(self, sequences: Iterable[int]) -> None:
         self.caches.free(sequences)
         self._withdraw(sequences)
         for sequence in sequences:
             self._lasting.pop(sequence, None)
+            self._shelf.free(sequence)
         if self._section.sight:
             self._section.sight.free(sequences)
 

@@ -1,7 +1,8 @@
 """A loaded shard at work: see inference.shards for what each method promises."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -14,8 +15,11 @@ from inference.backend.forward import Forward, Section
 from inference.backend.parcels import Inlet, Parcel
 from inference.backend.runner import Runner
 from inference.backend.sampling import Picks, Sampler, last_tokens, sample
+from inference.backend.shelf import Shelf
 from inference.events import Token
 from inference.failure import Failure, Kind, as_failure
+from inference.operations import Block
+from inference.prefixes.disk import Piece
 from inference.request import Journal
 from inference.step import Packet, Step, Work
 from inference.text.tokenizer import Tokenizer
@@ -58,13 +62,14 @@ class _Flight:
 
 class ModelShard:
     def __init__(
-        self, section: Section, anatomy: Anatomy, tokenizer: Callable[[], Tokenizer]
+        self, section: Section, anatomy: Anatomy, shelf: Shelf, tokenizer: Callable[[], Tokenizer]
     ) -> None:
         """`tokenizer` loads the model's, which only a grammar needs."""
         self._tokenizer = cache(tokenizer)
         self.vocabulary, self.batches = anatomy.vocabulary, anatomy.batches
         self._is_whole = section.is_whole
-        self._runner = Runner(section, builds_ahead=anatomy.lazy)
+        self.prefix_costs, self._shelf = anatomy.prefix_costs, shelf
+        self._runner = Runner(section, shelf, builds_ahead=anatomy.lazy)
         self._samplers: dict[int, Sampler] = {}
         self._flights: dict[int, _Flight] = {}
         self._answer_layouts: dict[int, bytes] = {}  # Of decode steps, by number of rows.
@@ -75,23 +80,21 @@ class ModelShard:
 
     def forward(self, packet: Packet) -> Packet:
         step, flight, hidden = packet.step, _Flight(packet.step, packet.error), b""
-        self._runner.free(step.free)
+        self._prepare(step)
         if step.rows and not flight.error:
             with flight.guard():
                 hidden = self._runner.run_on_parcel(step, Parcel.from_bytes(packet.hidden))
-        return Packet(step, hidden, flight.error)
+        return self._packet(flight, hidden)
 
     def begin(self, step: Step, journals: Sequence[Journal]) -> Packet:
         flight, hidden = self._flights.setdefault(step.id, _Flight(step)), b""
-        self._runner.free(step.free)
-        for sequence in step.free:
-            self._samplers.pop(sequence, None)
+        self._prepare(step)
         if step.rows:
             with flight.guard():
                 hidden = self._run_front(flight, journals)
         if step.work is Work.PREFILL:
             flight.drop_forward()
-        return Packet(step, hidden, flight.error)
+        return self._packet(flight, hidden)
 
     def finish(self, packet: Packet) -> None:
         step, flight = packet.step, self._flights[packet.step.id]
@@ -130,11 +133,37 @@ class ModelShard:
                         raise RuntimeError("it began to evaluate mid-forward; ask again")
         runner.build_on_inlets()
 
+    def slots_in(self, block: Block) -> list[int]:
+        return self._shelf.knife.slots_in(block)
+
+    def hold(self, sequence: int, pieces: Mapping[str, dict[int, Piece]]) -> None:
+        self._shelf.hold(sequence, pieces)
+
+    def spill(self) -> Future[None] | None:
+        shelf = self._shelf
+        return shelf.spill(is_idle=not self.sequences) if shelf.has_unwritten else None
+
     def close(self) -> None:
         for flight in self._flights.values():
             flight.drop_forward()
         self._runner.close()
+        self._shelf.close()
         del self._flights, self._samplers, self._runner
+
+    def _prepare(self, step: Step) -> None:
+        for operation in step.operations:
+            try:
+                self._runner.apply(operation)
+            except Exception:  # Whichever sequence needed it will fail, and no other.
+                log.exception("An operation on kept prefixes failed")
+        self._runner.free(step.free)
+        for sequence in step.free:
+            self._samplers.pop(sequence, None)
+
+    def _packet(self, flight: _Flight, hidden: bytes) -> Packet:
+        if flight.error:  # So that nothing is kept of a cache that is half updated.
+            self._runner.free([row.sequence for row in flight.step.rows])
+        return Packet(flight.step, hidden, flight.error)
 
     def _run_front(self, flight: _Flight, journals: Sequence[Journal]) -> bytes:
         step, hidden = flight.step, b""

@@ -4,6 +4,7 @@ A model's cache is a list of slots, which need not match its layers. A slot is o
 a KVCache, or a CacheList of parts.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 Slots = list[Any]
+Place = tuple[int, int]  # Of a part: its slot, and its index among that slot's leaves.
 
 
 def make_slots(model: Any) -> Slots:
@@ -27,6 +29,25 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield from leaves(branch)
     elif tree is not None:
         yield tree
+
+
+def parts(slots: Slots) -> dict[Place, Any]:
+    return {(s, i): part for s, slot in enumerate(slots) for i, part in enumerate(leaves(slot))}
+
+
+def map_parts(slots: Slots, change: Callable[[Place, Any], Any]) -> Slots:
+    def mapped(tree: Any, slot: int, indices: Iterator[int]) -> Any:
+        if _is_list(tree):
+            return type(tree)(*(mapped(each, slot, indices) for each in tree.caches))
+        return None if tree is None else change((slot, next(indices)), tree)
+
+    return [mapped(slot, index, itertools.count()) for index, slot in enumerate(slots)]
+
+
+def plain_places(slots: Slots, length: int) -> frozenset[Place]:
+    """The parts that hold a row for each of `length` tokens, and so can be cut anywhere."""
+    each = parts(slots).items()
+    return frozenset(at for at, p in each if type(p).__name__ == "KVCache" and p.offset == length)
 
 
 def states(slots: Any) -> list[Any]:

@@ -9,6 +9,8 @@ import mlx.core as mx
 
 Arrays = dict[str, mx.array]  # By their path in the value.
 
+DTYPES = {str(dtype): dtype for dtype in vars(mx).values() if isinstance(dtype, mx.Dtype)}
+
 _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
 _MODEL_MODULES = ("mlx_lm.models.", "mlx_vlm.models.")

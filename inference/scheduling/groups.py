@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from inference.spec import Demand
+from inference.spec import CACHE_STEP, Demand
 
 # A batched cache costs rows x longest, so a group's lengths stay within a factor of two,
 # give or take this many tokens.
 PADDING_ALLOWED = 512
-CACHE_STEP = 256  # mlx-lm grows a cache by this many tokens.
 
 
 def choose_group(groups: Sequence[Sequence[int]], length: int, rows: int, aim: int) -> int | None:

@@ -1,8 +1,10 @@
 """Continuous batching with chunked prefill. No I/O and no clock."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from inference.operations import Operation
 from inference.scheduling.groups import choose_group
 from inference.scheduling.sequence import Sequence
 from inference.step import Row, Step, Work
@@ -18,6 +20,7 @@ class Pace:
     rows: int = MAX_ROWS
     chunk: int = 512  # Prompt tokens in a step, and between two decode steps.
     lone_chunk: int = 2048  # The same for a sequence that has the pipeline to itself.
+    block: int = 256  # Tokens in a block of a kept prefix.
 
     @classmethod
     def of(cls, *, stages: int, devices: int, batches: bool, on_cpu: bool) -> "Pace":
@@ -35,6 +38,7 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}  # Oldest first.
         self._groups: list[list[Sequence]] = []  # Longest without a step first.
         self._to_free: list[int] = []
+        self._operations: list[Operation] = []
         self._in_ring: dict[int, list[Sequence]] = {}
         self._prefill_credit = pace.chunk
         self._oldest_has_turn = itertools.cycle((True, False))
@@ -43,11 +47,14 @@ class Scheduler:
         self._sequences[sequence.id] = sequence
 
     def remove(self, sequence: Sequence) -> None:
-        del self._sequences[sequence.id]
+        self._sequences.pop(sequence.id, None)
         remaining = ([s for s in group if s is not sequence] for group in self._groups)
         self._groups = [group for group in remaining if group]
-        if sequence.scheduled:
-            self._to_free.append(sequence.id)
+        self._to_free.append(sequence.id)
+
+    def queue(self, operations: Iterable[Operation]) -> None:
+        """They go with the next step."""
+        self._operations += operations
 
     def next_step(self) -> Step | None:
         if len(self._in_ring) >= self._pace.stages:
@@ -55,12 +62,12 @@ class Scheduler:
         running = list(self._sequences.values())
         self._seat(running)
         group = next(filter(_is_ready, self._groups), None)
-        prefilling = [s for s in running if s.prefill_left or not s.scheduled]
+        prefilling = [s for s in running if s.prefill_left or not s.has_run]
         if prefilling and (not group or self._prefill_credit > 0):
             return self._prefill(prefilling)
         if group:
             return self._decode(group)
-        return self._step(Work.PREFILL, [], 0) if self._to_free else None
+        return self._step(Work.PREFILL, [], 0) if self._to_free or self._operations else None
 
     def sequences(self, step: Step) -> list[Sequence]:
         return self._in_ring[step.id]
@@ -73,7 +80,7 @@ class Scheduler:
     def _seat(self, running: list[Sequence]) -> None:
         seated = {sequence.id for group in self._groups for sequence in group}
         for sequence in running:
-            if sequence.id not in seated and sequence.scheduled and sequence.can_decode:
+            if sequence.id not in seated and sequence.has_run and sequence.can_decode:
                 lengths = [[member.scheduled for member in group] for group in self._groups]
                 index = choose_group(
                     lengths, sequence.scheduled, self._pace.rows, self._pace.groups
@@ -87,7 +94,7 @@ class Scheduler:
         # By turns, so that short prompts pass a long one and never starve it.
         shortest = min(prefilling, key=lambda sequence: sequence.prefill_left)
         sequence = prefilling[0] if next(self._oldest_has_turn) else shortest
-        if not sequence.prefill_left:  # A one-token prompt has no cache yet to join a group with.
+        if not sequence.prefill_left:  # Alone, since it has no cache yet, or an unproven one.
             return self._step(Work.DECODE, [sequence], 1)
         chunk = self._pace.lone_chunk if len(self._sequences) == 1 else self._pace.chunk
         work = Work.SCORE if sequence.journal.score_prompt else Work.PREFILL
@@ -96,8 +103,9 @@ class Scheduler:
             self.chunk_limit,
             min(chunk, SCORE_CHUNK) if work is Work.SCORE else chunk,
         )
-        self._prefill_credit -= count
-        return self._step(work, [sequence], count)
+        step = self._step(work, [sequence], count)
+        self._prefill_credit -= len(step.rows[0].tokens)
+        return step
 
     def _decode(self, group: list[Sequence]) -> Step:
         self._groups.remove(group)
@@ -107,8 +115,8 @@ class Scheduler:
 
     def _step(self, work: Work, sequences: list[Sequence], count: int) -> Step:
         rows: tuple[Row, ...] = tuple(sequence.take(count) for sequence in sequences)
-        step = Step(next(self._step_ids), work, rows, tuple(self._to_free))
-        self._to_free.clear()
+        step = Step(next(self._step_ids), work, rows, tuple(self._to_free), tuple(self._operations))
+        self._to_free, self._operations = [], []
         self._in_ring[step.id] = sequences
         return step
 

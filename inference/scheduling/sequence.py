@@ -1,7 +1,10 @@
 """One choice of one request, as the head tracks it."""
 
+from functools import partial
+
 from inference.events import Finish, Progress, Token
 from inference.images import chunk_end
+from inference.prefixes.keys import WIDTH, key_of
 from inference.request import Journal
 from inference.step import Row, Work
 
@@ -11,20 +14,33 @@ RESERVE_AHEAD = 256  # Tokens.
 class Sequence:
     """All known tokens but the last are prefilled. The last is the first to be decoded."""
 
-    def __init__(self, sequence_id: int, journal: Journal) -> None:
+    def __init__(
+        self, sequence_id: int, journal: Journal, *, sees_later_images: bool = False
+    ) -> None:
         self.id, self.journal = sequence_id, journal
         self.scheduled = 0  # Positions given to steps so far.
+        self.cached = 0  # Of those, the ones that came from a kept prefix.
+        self.marks: set[int] = set()  # Positions at which a chunk must end.
         self.steps_in_ring = 0
         self._known = [*journal.prompt, *journal.reply]
         self._prefill_end = len(self._known) - 1
-        self._end = len(journal.prompt) + journal.max_tokens - 1
-        self.reserved = self._end  # Positions that there is memory for.
+        self._key, self._key_of = b"", partial(key_of, sees_later_images=sees_later_images)
+        self.end = len(journal.prompt) + journal.max_tokens - 1
+        self.reserved = self.end  # Positions that there is memory for.
         self._tokens_due = journal.max_tokens - len(journal.reply)
         self._scores_due = len(journal.prompt) - 1 if journal.score_prompt else 0
 
     @property
     def complete(self) -> bool:
         return self._tokens_due <= 0 and self._scores_due <= 0
+
+    @property
+    def known(self) -> int:
+        return len(self._known)
+
+    @property
+    def has_run(self) -> bool:
+        return self.scheduled > self.cached
 
     @property
     def has_begun_reply(self) -> bool:
@@ -41,15 +57,26 @@ class Sequence:
 
     @property
     def is_near_its_reserve(self) -> bool:
-        return self.reserved < self._end and self.reserved - self.scheduled <= RESERVE_AHEAD // 2
+        return self.reserved < self.end and self.reserved - self.scheduled <= RESERVE_AHEAD // 2
 
     @property
     def next_reserve(self) -> int:
-        return min(self._end, max(self._prefill_end, self.scheduled) + RESERVE_AHEAD)
+        return min(self.end, max(self._prefill_end, self.scheduled) + RESERVE_AHEAD)
+
+    def key(self, length: int | None = None) -> bytes:
+        """Of the first `length` tokens; by default, those to prefill."""
+        size = WIDTH * (self._prefill_end if length is None else length)
+        if size > len(self._key):
+            self._key = self._key_of(self._known, self.journal.images)
+        return self._key[:size]
+
+    def skip(self, length: int) -> None:
+        self.scheduled = self.cached = length
+        self.marks = {mark for mark in self.marks if mark > length}
 
     def take(self, count: int) -> Row:
         start = self.scheduled
-        count = chunk_end(self.journal.images, start + count) - start
+        count = chunk_end(self.journal.images, min([start + count, *self.marks])) - start
         self.scheduled += count
         self.steps_in_ring += 1
         return Row(self.id, start, tuple(self._known[start : start + count]))
@@ -58,8 +85,9 @@ class Sequence:
         if work is not Work.DECODE:
             self._scores_due -= len(tokens)
             return Progress(scores=tokens, finish=Finish.LENGTH if self.complete else None)
+        cached = 0 if self.has_begun_reply else self.cached
         self._tokens_due -= len(tokens)
         self._known += (token.id for token in tokens)
-        if tokens[-1].id in self.journal.end_tokens:
-            return Progress(tokens=tokens, finish=Finish.STOP)
-        return Progress(tokens=tokens, finish=Finish.LENGTH if self.complete else None)
+        finish = Finish.LENGTH if self.complete else None
+        ends = tokens[-1].id in self.journal.end_tokens
+        return Progress(tokens=tokens, finish=Finish.STOP if ends else finish, cached=cached)

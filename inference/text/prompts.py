@@ -11,6 +11,7 @@ from inference.request import Chat, Journal, Prompt, Request, Sampling, Tokens
 from inference.text.card import ModelCard
 from inference.text.grammar import Grammar, needs_grammar
 from inference.text.history import without_old_images
+from inference.text.marks import marks_in
 from inference.text.markup import Markup
 from inference.text.parser import State, state_after
 from inference.text.tokenizer import Tokenizer
@@ -55,6 +56,7 @@ class TextModel:
                 score_prompt=request.echo and request.logprobs is not None,
                 grammar=self._grammar(request, request.offered(prompt), tokens),
                 images=images,
+                marks=self._marks(request, request.offered(prompt), tokens),
             )
             journals += (replace(journal, choice=choice) for choice in range(request.n))
         return journals
@@ -107,6 +109,11 @@ class TextModel:
         text, images = self.tokenizer.render(prompt, arguments)
         self._refuse_huge(text, context, "messages")
         return eyes.encode(text, images, encode) if eyes and images else (encode(text), ())
+
+    def _marks(self, request: Request, prompt: Prompt, tokens: Tokens) -> tuple[int, ...]:
+        if not isinstance(prompt, Chat):
+            return ()
+        return marks_in(prompt, len(tokens), self.tokenizer, request.template_arguments)
 
     def _refuse_huge(self, text: str, context: int | None, param: str) -> None:
         """Having tokenized little more than the context holds."""

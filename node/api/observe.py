@@ -45,6 +45,7 @@ def note_usage(request: web.Request, model: str, usage: Usage) -> None:
     """Count a reply that has ended, and add it to its request's log line."""
     meters = request.app[METERS]
     meters.tokens.labels(model, "prompt").inc(usage.prompt_tokens)
+    meters.tokens.labels(model, "cached").inc(usage.cached_tokens)
     meters.tokens.labels(model, "completion").inc(usage.completion_tokens)
     meters.first_token.labels(model).observe(usage.first_token_seconds)
     request[_SUMMARY] = (

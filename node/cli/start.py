@@ -12,10 +12,12 @@ from node.config import (
     DEFAULT_HOME,
     Config,
     Dtype,
+    KvBits,
     UsageError,
     expanded,
     machine_name,
     parse_api_key,
+    parse_disk_cache,
     parse_peer,
     parse_size,
     usable_addresses,
@@ -64,6 +66,14 @@ def start(
     dtype: Annotated[
         Dtype | None, option("--dtype", "Default: the checkpoint's; float32 on the CPU.")
     ] = None,
+    kv_bits: Annotated[
+        KvBits | None,
+        option("--kv-bits", "Quantize KV caches, which is lossy.", case_sensitive=False),
+    ] = None,
+    disk_cache: Annotated[
+        str | None,
+        option("--disk-cache", "For kept prompts, or off. Default: 20GB.", metavar="SIZE"),
+    ] = None,
     trust_remote_code: Annotated[
         bool, option("--trust-remote-code", "Run code in local models' folders.")
     ] = False,
@@ -103,6 +113,8 @@ def start(
             model=model,
             min_nodes=min_nodes,
             dtype=dtype,
+            kv_bits=kv_bits,
+            disk_cache=parse_disk_cache(disk_cache),
             trust_remote_code=trust_remote_code,
             wire=not no_wire,
             ttl=checked_ttl(ttl),

@@ -27,6 +27,7 @@ class Heads:
         rpc.serve(messages.CONDEMN, lambda pipeline: get(pipeline).condemn())
         rpc.serve(messages.EVICT, self._evict)
         rpc.serve(messages.PARDON, self._pardon)
+        rpc.serve(messages.SHED, lambda ask: get(ask.pipeline).shed(ask))
 
     def publish(self, urgent: bool) -> None:
         placements = tuple(pipeline.placement() for pipeline in self._pipelines.values())

@@ -39,9 +39,10 @@ class Reply:
         """`prompts` are the prompts' lengths."""
         self.model, self.prompt_tokens = model, sum(prompts)
         self._transcripts, self._longest, self._ttl = transcripts, max(prompts), ttl
-        self._ingress = by
+        self._prompts, self._ingress = len(prompts), by
         self._started: float | None = None
         self._first_token_at: float | None = None
+        self._cached: dict[Transcript, int] = {}
 
     async def ready(self) -> None:
         """Wait until the model is placed."""
@@ -87,6 +88,8 @@ class Reply:
             async for progress in stream:
                 if progress.tokens and not self._first_token_at:
                     self._first_token_at = time.perf_counter()
+                if progress.tokens:  # The first only: a replay's includes the reply so far.
+                    self._cached.setdefault(transcript, progress.cached)
                 for event in transcript.feed(progress):
                     outbox.put(event)
                 if transcript.finished:
@@ -98,7 +101,14 @@ class Reply:
         first = self._first_token_at or now
         tokens = sum(len(transcript.reply) for transcript in self._transcripts)
         rate = (tokens - 1) / (now - first) if tokens > 1 else 0.0
-        return Usage(self.prompt_tokens, tokens, first - (self._started or now), now - first, rate)
+        wait, cached = first - (self._started or now), self._cached_tokens()
+        return Usage(self.prompt_tokens, tokens, wait, now - first, rate, cached)
+
+    def _cached_tokens(self) -> int:
+        """What one choice computed for the others does not count."""
+        cached = [self._cached.get(transcript, 0) for transcript in self._transcripts]
+        choices = len(cached) // self._prompts
+        return sum(min(cached[at : at + choices]) for at in range(0, len(cached), choices))
 
 
 class Ingress:

@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
 
 from inference.activity import Activity
 from inference.events import Progress
 from inference.jobs import Job, JobResult
+from inference.operations import Block
 from inference.request import Journal
-from inference.spec import Device, Dtype, MemoryUse, PipelineSpec
+from inference.spec import Device, Dtype, KvBits, MemoryUse, PipelineSpec
 from inference.step import Packet
 from node.cluster.codec import Method
 from node.weights.inventory import Inventory
@@ -48,6 +52,7 @@ class Lease:
     weights: int = 0  # The rest is for caches and working buffers.
     loaded: int = 0  # Of the weights.
     spare: bool = False  # Weights kept from a lost pipeline for the next. Anyone may have the room.
+    prefixes: int = 0  # Bytes beyond `size`, which anyone may have too.
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class NodeState:
     budget: int
     min_nodes: int = 1
     dtype: Dtype | None = None
+    kv_bits: KvBits | None = None
     default_model: str | None = None
     inventory: Inventory = field(default_factory=Inventory)
     reaches: tuple[str, ...] = ()  # The peers that answer it.
@@ -91,6 +97,32 @@ class Reserve:
     def __post_init__(self) -> None:
         if self.size < 0:
             raise ValueError("a lease cannot be negative")
+
+
+@dataclass(frozen=True)
+class PrefixLease:
+    pipeline: str
+    size: Annotated[int, Field(ge=0)]
+
+
+@dataclass(frozen=True)
+class Shed:
+    pipeline: str
+    fraction: Annotated[float, Field(ge=0, le=1)]
+    spill: bool = True
+
+
+@dataclass(frozen=True)
+class FetchBlocks:
+    pipeline: str
+    sequence: int
+    blocks: tuple[Block, ...]
+
+
+@dataclass(frozen=True)
+class ReadPiece:
+    block: Block
+    slot: int
 
 
 @dataclass(frozen=True)
@@ -137,6 +169,7 @@ UNLOAD = Method[Unload, None]("unload", Unload, None)
 CONDEMN = Method[str, None]("condemn", str, None)  # If idle, hold its requests for what follows:
 EVICT = Method[str, None]("evict", str, None)
 PARDON = Method[str, None]("pardon", str, None)
+SHED = Method[Shed, None]("shed", Shed, None)  # Answers once the stages have the memory back.
 
 # To any stage.
 RESERVE = Method[Reserve, None]("reserve", Reserve, None)
@@ -144,3 +177,10 @@ RESIZE = Method[Reserve, None]("resize", Reserve, None)
 LOAD = Method[str, None]("load", str, None)
 PACKETS = Method[str, Packet]("packets", str, Packet)  # One edge of the ring.
 RELEASE = Method[Release, None]("release", Release, None)
+LEASE_PREFIXES = Method[PrefixLease, int]("lease_prefixes", PrefixLease, int)
+VACATE = Method[PrefixLease, None]("vacate", PrefixLease, None)
+FETCH_BLOCKS = Method[FetchBlocks, int]("fetch_blocks", FetchBlocks, int)
+
+# To any node.
+READ_PIECE = Method[ReadPiece, bytes]("read_piece", ReadPiece, bytes)
+CLEAR_DISK = Method[None, None]("clear_disk", None, None)

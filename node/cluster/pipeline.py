@@ -17,7 +17,7 @@ from inference.shards import LoadedShard
 from inference.tasks import race, together, within
 from node.cluster import messages
 from node.cluster.lifetime import Lifetime
-from node.cluster.messages import Condition, Generate, Phase, Placement
+from node.cluster.messages import Condition, Generate, Phase, Placement, Shed
 from node.cluster.pool import PipelineRoom, Pool
 from node.cluster.stages import HeldStage, Stages, lease_refused, pipeline_gone, release_everywhere
 from node.cluster.tenancy import Tenancy
@@ -84,6 +84,12 @@ class Pipeline:
                 raise pipeline_gone()
             return await self._host.stages.backend.executor.run(worker.work, job)
 
+    async def shed(self, ask: Shed) -> None:
+        if self._engine:
+            await race(
+                self._engine.shed_prefixes(ask.fraction, spill=ask.spill), self._until_lost()
+            )
+
     def keep(self, ttl: float) -> None:
         self._ttl, self._profile_ttl = ttl, None
         if self.phase is Phase.READY:
@@ -138,6 +144,7 @@ class Pipeline:
             ),
             self._stage.outbox.put if split else None,
             PipelineRoom(spec, self._host.pool),
+            self._host.stages.archives.of(spec),
         )
         await together(engine.run(), *([close_ring()] if split else []))
 
@@ -156,9 +163,10 @@ class Pipeline:
         await self._relieve_memory()
 
     async def _relieve_memory(self) -> None:
-        """When a machine runs short, an idle model goes, and then the newest request."""
+        """When a machine runs short, prefixes go, then an idle model, then the newest request."""
         while True:
             await self._view.until(lambda: self._nodes_that_are(Condition.SHORT_OF_MEMORY))
+            await self.shed(Shed(self.spec.id, 1))
             await asyncio.sleep(RELIEF_SECONDS * (1 if self.tenancy.idle_since is None else 0.5))
             if not self._nodes_that_are(Condition.SHORT_OF_MEMORY):
                 continue
@@ -166,6 +174,9 @@ class Pipeline:
                 self._engine.stop_newest(out_of_memory())
             elif not self._host.pool.is_pinned(self.spec.model):
                 self._retiring.set()
+
+    async def _until_lost(self) -> None:
+        raise await self._life.ending()
 
     async def _follow_own_stage(self) -> None:
         raise await self._stage.life.ending()
@@ -176,6 +187,8 @@ class Pipeline:
             await within(WATCH_SECONDS, self._retiring.wait())
         self._enter(Phase.DRAINING)
         await race(self.tenancy.until_idle(), self._view.until(self._can_hand_over))
+        # The last reply's prefix may still be on its way to the stages.
+        await within(WATCH_SECONDS, self.shed(Shed(self.spec.id, 0)))
         raise pipeline_gone()
 
     def _has_had_its_time(self) -> bool:

@@ -32,7 +32,8 @@ class Planner:
 
     async def propose(self, model: str, described: Described, asked: int | None) -> Proposal:
         """`asked` is the least number of nodes, if a client named one."""
-        view, profile = self._view, described.profile
+        kv_bits = self._pool.kv_bits(model) if described.profile.can_pack else None
+        view, profile = self._view, described.profile.packed(kv_bits)
         config = (await self._library.summary(model)).config
         # A node that has just joined may not have met all the others yet.
         await within(SETTLE_SECONDS, view.until(lambda: not self._left_out()))
@@ -76,6 +77,7 @@ class Planner:
             why=found.why,
             seconds=found.seconds,
             min_nodes=asked,
+            kv_bits=kv_bits,
         )
         return Proposal(spec, victims)
 
@@ -83,7 +85,8 @@ class Planner:
         """A clearly faster pipeline that evicts nothing, if there is one."""
         new = await self.propose(old.model, described, old.min_nodes)
         rooms = {node: self._pool.rooms(old.model).get(node, 0) for node in old.nodes}
-        staying = self._measures.planner().plan(described.profile, rooms, len(old.stages))
+        profile = described.profile.packed(old.kv_bits)
+        staying = self._measures.planner().plan(profile, rooms, len(old.stages))
         faster = staying and new.spec.seconds < CLEARLY_FASTER * staying.seconds
         return new.spec if faster and not new.victims and new.spec.nodes != old.nodes else None
 

@@ -1,15 +1,17 @@
 """The cluster's memory as one pool: who holds it, and how a pipeline gets more."""
 
 import asyncio
+import math
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 
 from inference.admission import Shortage
 from inference.failure import Failure
-from inference.spec import Demand, PipelineSpec
+from inference.spec import KV_BITS, Demand, KvBits, PipelineSpec
 from inference.tasks import together
 from node.cluster import messages
-from node.cluster.codec import Method
-from node.cluster.messages import Phase, Reserve
+from node.cluster.codec import Answer, Method
+from node.cluster.messages import Phase, PrefixLease, Reserve
 from node.cluster.rpc import Rpc
 from node.cluster.settings import Settings
 from node.cluster.view import ClusterView
@@ -55,6 +57,13 @@ class Pool:
 
     def is_pinned(self, model: str) -> bool:
         return bool(self._settings.of(model).pin)
+
+    def kv_bits(self, model: str) -> KvBits | None:
+        """The model's own setting, or else the mildest that a node was started with."""
+        if own := self._settings.of(model).kv_bits:
+            return None if own == "off" else own
+        asked = {node.kv_bits for node in self.view.nodes.values()}
+        return next((bits for bits in KV_BITS if bits in asked), None)
 
     def rooms_in_time(self, model: str) -> dict[str, int]:
         """The same once all requests have ended, if only pinned models stay."""
@@ -123,6 +132,22 @@ class PipelineRoom:
             if size - least < (self._sizes[node] - least) / 2:
                 self._sizes[node] = size
                 await self._pool.rpc.call(node, messages.RESIZE, Reserve(self._spec, size))
+
+    async def lease_prefixes(self, size: int) -> int:
+        granted = await self._ask_for_shares(messages.LEASE_PREFIXES, size)
+        shares = (footprint.prefix_share for footprint in self._spec.footprints)
+        least = min([size, *(round(g / s) for g, s in zip(granted, shares, strict=True) if s)])
+        if least < size:  # What one stage lacks, the others cannot use.
+            await self._ask_for_shares(messages.LEASE_PREFIXES, least)
+        return least
+
+    async def vacate(self, size: int) -> None:
+        await self._ask_for_shares(messages.VACATE, size)
+
+    async def _ask_for_shares(self, method: Method[PrefixLease, Answer], size: int) -> list[Answer]:
+        spec, call = self._spec, self._pool.rpc.call
+        asks = (PrefixLease(spec.id, math.ceil(size * f.prefix_share)) for f in spec.footprints)
+        return await together(*map(call, spec.nodes, repeat(method), asks))
 
     def _needed(self, demand: Demand) -> dict[str, int]:
         stages = zip(self._spec.nodes, self._spec.footprints, strict=True)

@@ -3,6 +3,7 @@
 import asyncio
 
 from inference.backend.gateway import Backend
+from inference.prefixes.disk import Disk
 from inference.tasks import together, within
 from node.cluster.heads import Heads
 from node.cluster.ingress import Ingress
@@ -24,6 +25,7 @@ from node.cluster.vitals import Vitals
 from node.config import Config
 
 DRAIN_SECONDS = 30.0
+SPILL_SECONDS = 1.0
 
 
 class Services:
@@ -34,7 +36,8 @@ class Services:
         self.settings = Settings(config, view, self.rpc)
         self.naming = Naming(view, self.settings, self.library)
         self.pool = Pool(view, self.rpc, self.settings)
-        self.stages = Stages(view, self.rpc, backend, self.library, wire=config.wire)
+        disk = Disk(config.home / "prefixes", config.disk_cache)
+        self.stages = Stages(view, self.rpc, backend, self.library, disk, wire=config.wire)
         self.heads = Heads(self.stages, self.pool, self._ttl)
         self.measures = Measures(view, self.rpc, backend, view.membership.connect)
         self.listing = Listing(view, self.rpc, self.library, self.measures)
@@ -63,6 +66,7 @@ class Services:
 
         self.view.update(condition=Condition.LEAVING)
         await within(DRAIN_SECONDS, finish())
+        await within(SPILL_SECONDS, self.stages.spill())
 
     async def _announce_settings(self) -> None:
         while True:

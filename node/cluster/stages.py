@@ -8,15 +8,18 @@ from inference.backend.gateway import Backend
 from inference.backend.resident import Resident
 from inference.failure import Failure, Kind
 from inference.jobs import LoadedWorker
-from inference.shards import LoadedShard
+from inference.prefixes.disk import Disk
+from inference.shards import SpillingShard
 from inference.spec import PipelineSpec, Shard
 from inference.stage import run_stage
 from inference.step import Packet
 from inference.tasks import Mailbox, race, within
 from node.cluster import messages
+from node.cluster.archive import Archives
 from node.cluster.library import Library
 from node.cluster.lifetime import Lifetime
 from node.cluster.messages import Lease, Release, Reserve
+from node.cluster.prefix_leases import PrefixLeases
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.config import format_size
@@ -39,7 +42,7 @@ class HeldStage:
         self.spec, self.resident, self._owner = spec, resident, owner
         self._index = spec.nodes.index(owner.view.own.id)
         self.weights = spec.footprints[self._index].weights
-        self.shard: LoadedShard | None = None
+        self.shard: SpillingShard | None = None
         self.worker: LoadedWorker | None = None
         self.outbox = Mailbox[Packet]()
         self.is_spare = False
@@ -47,10 +50,12 @@ class HeldStage:
         self._closed, self._evicted = asyncio.Event(), asyncio.Event()
         self.life = Lifetime(lambda: race(self._work(), self._hold_lease()), self._clean_up)
 
-    def lease(self, size: int) -> Lease:
+    def lease(self, size: int, prefixes: int) -> Lease:
         spec, stage = self.spec, self.spec.stages[self._index]
         layers, loaded = (stage.start, stage.stop), self.resident.size
-        return Lease(spec.id, spec.model, size, layers, self.weights, loaded, self.is_spare)
+        return Lease(
+            spec.id, spec.model, size, layers, self.weights, loaded, self.is_spare, prefixes
+        )
 
     async def load(self) -> None:
         self._wanted.set()
@@ -76,17 +81,24 @@ class HeldStage:
         spec, backend, library = self.spec, self._owner.backend, self._owner.library
         if spec.kind.generates:
             stage = spec.stages[self._index]
-            shard = Shard(stage.start, stage.stop, spec.dtype)
+            shard = Shard(stage.start, stage.stop, spec.dtype, spec.kv_bits)
             folder = await library.shard_folder(spec, shard)
-            self.shard = await backend.load(folder, shard, self.resident)
+            self.shard = await backend.load(folder, shard, self.resident, self._owner.archives.disk)
         else:
             folder = await library.whole_folder(spec.model)
             self.worker = await backend.load_worker(folder, spec.kind, spec.dtype)
         await self._owner.limit_memory()
         self._loaded.set()
-        if self._index > 0 and self.shard:
+        if self.shard:
+            await race(
+                self._pass_steps(self.shard), self._owner.archives.spill_for_ever(self.shard)
+            )
+        await asyncio.Future()
+
+    async def _pass_steps(self, shard: SpillingShard) -> None:
+        if self._index > 0:
             async with aclosing(self.inbox()) as inbox:
-                await run_stage(self.shard, backend.executor, inbox, self.outbox.put)
+                await run_stage(shard, self._owner.backend.executor, inbox, self.outbox.put)
         await asyncio.Future()  # The pipeline drives its head.
 
     async def _hold_lease(self) -> None:
@@ -108,6 +120,7 @@ class HeldStage:
         if loaded and reason.kind is Kind.LOST and not self._evicted.is_set():
             await owner.backend.unload(loaded)
             loaded, self.is_spare = None, True
+            owner.prefixes.close(self.spec.id)
             owner.publish()
             self._closed.set()
             await within(SPARE_SECONDS, self._evicted.wait())
@@ -119,12 +132,21 @@ class HeldStage:
 
 class Stages:
     def __init__(
-        self, view: ClusterView, rpc: Rpc, backend: Backend, library: Library, *, wire: bool
+        self,
+        view: ClusterView,
+        rpc: Rpc,
+        backend: Backend,
+        library: Library,
+        disk: Disk,
+        *,
+        wire: bool,
     ) -> None:
         self.view, self.rpc, self.backend, self.library = view, rpc, backend, library
         self._wire = wire
         self._ledger = Ledger(view.own.budget)
         self._held: dict[str, HeldStage] = {}
+        self.prefixes = PrefixLeases(view, rpc, self._ledger, lambda: self.publish(urgent=False))
+        self.archives = Archives(view, rpc, backend.executor, disk, lambda p: self.get(p).shard)
         rpc.serve(messages.RESERVE, self._reserve)
         rpc.serve(messages.RESIZE, self._resize)
         rpc.serve(messages.LOAD, lambda pipeline: self.get(pipeline).load())
@@ -143,11 +165,20 @@ class Stages:
     def forget(self, stage: HeldStage) -> None:
         del self._held[stage.spec.id]
         self._ledger.release(stage.spec.id)
+        self.prefixes.close(stage.spec.id)
         self.publish()
 
     def publish(self, *, urgent: bool = True) -> None:
-        leases = tuple(stage.lease(self._ledger.sizes[key]) for key, stage in self._held.items())
-        self.view.update(urgent=urgent, leases=leases, used=self._ledger.used)
+        ledger, prefixes = self._ledger, self.prefixes.sizes
+        leases = (s.lease(ledger.sizes[key], prefixes.get(key, 0)) for key, s in self._held.items())
+        used = min(ledger.budget, ledger.used + sum(prefixes.values()))  # Some may be on their way.
+        self.view.update(urgent=urgent, leases=tuple(leases), used=used)
+
+    async def spill(self) -> None:
+        """Write the kept prefixes that are not yet on disk."""
+        for stage in list(self._held.values()):
+            if stage.shard:
+                await self.archives.spill(stage.shard)
 
     async def limit_memory(self) -> None:
         wired = sum(stage.weights for stage in self._held.values()) if self._wire else 0
@@ -166,12 +197,15 @@ class Stages:
         await self._grant(ask)
         if spec.id not in self._held:
             self._held[spec.id] = HeldStage(spec, resident, self)
+            self.prefixes.open(spec.id, spec.head)
         self.publish()
+        await self.prefixes.make_way()
 
     async def _resize(self, ask: Reserve) -> None:
         stage = self.get(ask.spec.id)
         await self._grant(ask, stage)
         self.publish()
+        await self.prefixes.make_way()
 
     async def _grant(self, ask: Reserve, stage: HeldStage | None = None) -> None:
         while not (stage and stage.life.reason):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from inference.failure import Failure, Kind
-from inference.spec import Footprint, ModelProfile, StageSpec
+from inference.spec import Footprint, ModelProfile, PrefixCosts, StageSpec
 from node.config import format_size
 from node.policy.eviction import Rooms, Tenant, after_evicting, choose_victims, evictable
 from node.policy.placement import Plan, stage_bytes
@@ -51,6 +51,7 @@ def footprint(profile: ModelProfile, stage: StageSpec, config: Mapping[str, Any]
         per_sequence=sum(layer.cache_per_sequence for layer in layers),
         per_chunk_token=ACTIVATIONS * widest * FLOAT_BYTES,
         per_score=number("num_attention_heads", "n_head") * FLOAT_BYTES,
+        prefix_share=PrefixCosts.of(layers).share_of(PrefixCosts.of(profile.layers)),
     )
 
 

@@ -2,11 +2,12 @@
 
 import math
 import re
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from inference.request import SamplingOptions
+from inference.spec import KvBits
 
 Key = tuple[str, ...]  # The way to one value, such as ("models", "org/name", "ttl").
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -26,6 +27,10 @@ def _seconds(value: object) -> object:
     if match := re.fullmatch(r"(\d+\.?\d*) ?([smhd]?)", text):
         return float(match[1]) * _UNIT_SECONDS[match[2]]
     raise ValueError('write seconds, a time like "10m" or "2h", or "never"')
+
+
+def _spelled(value: object) -> object:
+    return value if value is None else str(value).strip().lower()
 
 
 def _storable(value: Any) -> Any:
@@ -70,6 +75,7 @@ class Defaults(_Table):
 
 class ModelSettings(Defaults):
     pin: bool = False
+    kv_bits: Annotated[KvBits | Literal["off"] | None, BeforeValidator(_spelled)] = None
     profiles: dict[str, Defaults] = {}
 
 

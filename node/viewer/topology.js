@@ -74,8 +74,9 @@ function card(node, { row, column }, chosen) {
 function ringKey(placement) {
   const { model, state, activity } = placement;
   const doing = activity?.running ? `${rounded(activity.tokens_per_second)} tokens/s` : state;
+  const reused = activity?.prompt_tokens && `${Math.round(100 * activity.cached_tokens / activity.prompt_tokens)}% of prompt tokens cached`;
   return h("li.dot", { key: placement.id, style: colour(cluster, placement) },
-    h("strong", {}, shortName(model)), " ", h("span.muted", {}, dotted(doing, activity?.waiting && `${activity.waiting} queued`)));
+    h("strong", {}, shortName(model)), " ", h("span.muted", {}, dotted(doing, activity?.waiting && `${activity.waiting} queued`, reused)));
 }
 
 function details(node) {

@@ -9,8 +9,9 @@ from typing import Any
 
 from inference.backend.resident import Resident
 from inference.events import Token
+from inference.operations import Drop, Fork, Keep
 from inference.request import Journal, Tokens
-from inference.spec import LayerSize, MemoryUse, ModelProfile, PipelineSpec, Shard
+from inference.spec import LayerSize, MemoryUse, ModelProfile, PipelineSpec, PrefixCosts, Shard
 from inference.step import Packet, Step, Work
 from node.cluster.library import Described
 from node.cluster.measures import Planner
@@ -36,10 +37,11 @@ def reply_to(prompt: Tokens, length: int) -> list[int]:
 
 
 class ToyShard:
-    vocabulary, batches = 256, True
+    vocabulary, batches, prefix_costs = 256, True, PrefixCosts(12_000)
 
     def __init__(self) -> None:
         self._caches: dict[int, list[int]] = {}
+        self._blocks: dict[str, list[int]] = {}
         self._sampled: dict[int, int] = {}
         self._results: dict[int, list[list[Token]]] = {}
 
@@ -48,8 +50,19 @@ class ToyShard:
         return len(self._caches)
 
     def forward(self, packet: Packet) -> Packet:
+        for operation in packet.step.operations:
+            match operation:
+                case Keep(sequence, blocks, staying):
+                    cache = self._caches[sequence]
+                    self._blocks |= {b.id: cache[b.start : b.stop] for b in blocks[:staying]}
+                case Fork(sequence, blocks, length):
+                    self._caches[sequence] = [t for b in blocks for t in self._blocks[b.id]][
+                        :length
+                    ]
+                case Drop(ids):
+                    self._blocks = {key: b for key, b in self._blocks.items() if key not in ids}
         for sequence in packet.step.free:
-            del self._caches[sequence]
+            self._caches.pop(sequence, None)
         for row in packet.step.rows:
             cache = self._caches.setdefault(row.sequence, [])
             assert row.start == len(cache)
@@ -96,7 +109,7 @@ class ToyBackend:
 
     run = submit
 
-    async def load(self, path: Path, shard: Shard, resident: Resident) -> ToyShard:
+    async def load(self, path: Path, shard: Shard, resident: Resident, disk: None) -> ToyShard:
         self.held[id(resident)] = PROFILE.weight_bytes(shard.start, shard.stop)
         await asyncio.sleep(LOAD_SECONDS)
         return ToyShard()

@@ -33,7 +33,8 @@ T = TypeVar("T")
 
 _READERS_OF_TIME = ("networking.membership", "node.cluster.tenancy", "node.cluster.vitals")
 _NO_KEY: Any = SimpleNamespace(credentials=lambda: None)
-_NO_PINS: Any = SimpleNamespace(of=lambda model: SimpleNamespace(pin=False))
+_NO_PINS: Any = SimpleNamespace(of=lambda model: SimpleNamespace(pin=False, kv_bits=None))
+_NO_DISK: Any = SimpleNamespace(limit=0)
 
 
 class SimulatedNode:
@@ -52,7 +53,7 @@ class SimulatedNode:
         measures: Any = ToyMeasures(view, world.speeds)
         pool, stages = (
             Pool(view, rpc, _NO_PINS),
-            Stages(view, rpc, backend, library, wire=True),
+            Stages(view, rpc, backend, library, _NO_DISK, wire=True),
         )
         vitals = Vitals(stages, Heads(stages, pool, lambda model: None), backend)
         self.placer = Placer(pool, library, Planner(pool, library, measures))

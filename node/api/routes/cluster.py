@@ -91,6 +91,7 @@ def describe_cluster(view: ClusterView) -> Json:
 def _node(node: NodeState) -> Json:
     weights = min(node.used, sum(lease.weights for lease in node.leases))
     leased = {"used": node.used, "weights": weights, "caches": node.used - weights}
+    leased["prefixes"] = sum(lease.prefixes for lease in node.leases)
     return {
         "id": node.id,
         "name": node.name,
@@ -113,6 +114,7 @@ def _placement(placement: Placement, nodes: dict[str, NodeState]) -> Json:
         "ttl": None if placement.ttl == math.inf else placement.ttl,
         "stages": [{"node": s.node, "layers": [s.start, s.stop]} for s in spec.stages],
         "why": spec.why,
+        "kv_bits": spec.kv_bits,
         "activity": _activity(placement, nodes),
     }
     if placement.phase is Phase.LOADING:
@@ -130,6 +132,8 @@ def _activity(placement: Placement, nodes: dict[str, NodeState]) -> Json:
     return {
         "tokens": activity.tokens,
         "tokens_per_second": round(activity.tokens_per_second, 1),
+        "prompt_tokens": activity.prompt_tokens,
+        "cached_tokens": activity.cached_tokens,
         "running": activity.running,
         "waiting": activity.waiting,
         "stages": [

@@ -1,0 +1,1 @@
+"""Reuses the caches of prompts that begin as earlier ones did."""

@@ -1,0 +1,163 @@
+"""Blocks on this node's disk: a folder for each, with a safetensors file for each cache slot.
+
+The files are the only record, so several nodes may share the folder. Every method blocks.
+"""
+
+import errno
+import json
+import logging
+import os
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.numpy
+from safetensors import SafetensorError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+MAX_BLOCKS = 16384
+TRIM_TO = 0.9  # Of the limits, so that the folder is not measured after every write.
+KEEP_FREE = 2 * 10**9
+
+
+class Piece(NamedTuple):
+    """One slot's part of a block."""
+
+    layout: str  # Its structure and dtypes.
+    arrays: dict[str, Any]  # Of bytes, since NumPy has no bfloat16.
+
+
+def encode(block: str, slot: int, piece: Piece) -> bytes:
+    metadata = {"version": str(FORMAT), "layout": piece.layout, "check": _check(block, slot, piece)}
+    return safetensors.numpy.save(piece.arrays, metadata)
+
+
+def decode(block: str, slot: int, file: bytes) -> Piece | None:
+    """None for a file that is damaged, of another format, or made for another block or slot."""
+    try:
+        arrays = safetensors.numpy.load(file)
+        metadata = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
+        piece = Piece(metadata["layout"], arrays)
+        is_sound = (metadata["version"], metadata["check"]) == (
+            str(FORMAT),
+            _check(block, slot, piece),
+        )
+    except (SafetensorError, ValueError, KeyError, TypeError):
+        return None
+    return piece if is_sound else None
+
+
+def _check(block: str, slot: int, piece: Piece) -> str:
+    check = zlib.crc32(f"{block} {slot} {piece.layout}".encode())
+    for name, array in sorted(piece.arrays.items()):
+        check = zlib.crc32(array, zlib.crc32(f"{name} {array.shape}".encode(), check))
+    return str(check)
+
+
+class Disk:
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder, self.limit = folder, limit
+        self._size: int | None = None  # Measured at the first write, and counted on from there.
+        self._count = 0
+        self._has_warned = False
+        self.writer = ThreadPoolExecutor(1, "disk")  # For all that changes the folder, in order.
+
+    def names(self) -> set[str]:
+        try:
+            return set(os.listdir(self._folder))  # noqa: PTH208 (a Path for each is much slower)
+        except OSError:
+            return set()
+
+    def has(self, block: str, slot: int) -> bool:
+        return os.access(self._file(block, slot), os.R_OK)
+
+    def read(self, block: str, slot: int) -> bytes:
+        """Empty if there is no such file."""
+        try:
+            return self._file(block, slot).read_bytes()
+        except OSError:
+            return b""
+
+    def load(self, block: str, slots: Sequence[int]) -> dict[int, Piece]:
+        """Those that are sound. A damaged file is removed, so that it can be written again."""
+        pieces = {}
+        for slot in slots:
+            if piece := decode(block, slot, self.read(block, slot)):
+                pieces[slot] = piece
+            else:
+                with suppress(OSError):
+                    self._file(block, slot).unlink()
+        return pieces
+
+    def write(self, block: str, pieces: Mapping[int, Piece]) -> None:
+        """A disk that is full or broken costs only the reuse."""
+        try:
+            self._write(block, pieces)
+        except OSError as error:
+            if not self._has_warned:
+                log.warning("Prefixes are not being kept in %s: %s", self._folder, error)
+            self._has_warned = True
+
+    def touch(self, chain: Sequence[str]) -> None:
+        """Mark a prefix as used. Its end seems oldest, since it is useless without its start."""
+        now = time.time()
+        for depth, block in enumerate(chain):
+            with suppress(OSError):
+                os.utime(self._folder / block, (now, now - depth * 1e-5))
+
+    def clear(self) -> None:
+        for name in self.names():
+            self._remove(self._folder / name)
+        self._size = None
+
+    def _write(self, block: str, pieces: Mapping[int, Piece]) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files = {slot: encode(block, slot, piece) for slot, piece in pieces.items()}
+        size = sum(map(len, files.values()))
+        if size > self.limit:
+            return
+        if self._size is None or self._size + size > self.limit or self._count >= MAX_BLOCKS:
+            self._size = self._trim(min(int(self.limit * TRIM_TO), self.limit - size))
+        if shutil.disk_usage(self._folder).free - size < KEEP_FREE:
+            raise OSError("the disk is nearly full")
+        folder = self._folder / block
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self._size, self._count = self._size + size, self._count + 1
+        for slot, file in files.items():
+            # Mode 0600. No fsync: what a power cut tears fails its check.
+            with tempfile.NamedTemporaryFile(dir=folder, suffix=".tmp", delete=False) as draft:
+                draft.write(file)
+            Path(draft.name).replace(self._file(block, slot))
+
+    def _trim(self, limit: int) -> int:
+        """Remove the least recently used blocks, and return the size of the rest."""
+        found = []
+        for folder in self._folder.iterdir():
+            with suppress(OSError):
+                size = sum(file.stat().st_size for file in folder.iterdir())
+                found.append((folder.stat().st_mtime, size, folder))
+        total, self._count = sum(size for _, size, _ in found), len(found)
+        for _, size, folder in sorted(found):
+            if total <= limit and self._count <= MAX_BLOCKS * TRIM_TO:
+                break
+            self._remove(folder)
+            total, self._count = total - size, self._count - 1
+        return total
+
+    def _remove(self, path: Path) -> None:
+        try:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        except OSError as error:  # These two mean that another node of this home is at it.
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise
+
+    def _file(self, block: str, slot: int) -> Path:
+        return self._folder / block / f"{slot}.safetensors"

@@ -1,0 +1,13 @@
+"""Routes about kept prefixes."""
+
+from aiohttp import web
+
+from node.api.http import SERVICES
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/clear-cache")
+async def clear_cache(request: web.Request) -> web.Response:
+    nodes = await request.app[SERVICES].stages.archives.clear_everywhere()
+    return web.json_response({"status": "cleared", "nodes": nodes})
