@@ -18,6 +18,7 @@ class Contender:
     url: str
     model: str
     peak_memory: Callable[[], int]  # MLX's count since the start, summed over processes.
+    nodes: Sequence[NodeProcess] = ()  # The head first.
 
 
 def _on_core(core: int, pinned: bool) -> list[str]:
@@ -35,10 +36,10 @@ def ringlet(
     environment: Mapping[str, str] | None = None,
     name: str | None = None,
 ) -> Iterator[Contender]:
-    """A cluster of its own, asked through its head."""
+    """A cluster of its own, asked through its head. One of the same name finds the same home."""
     name = name or f"ringlet, {count} node{'s' * (count > 1)}"
     home = scratch / name
-    home.mkdir()
+    home.mkdir(exist_ok=True)
     with ExitStack() as stack:
         nodes = [
             stack.enter_context(
@@ -62,7 +63,8 @@ def ringlet(
         def peak_memory() -> int:
             return sum(node["memory"]["peak"] for node in head.ask("/v1/cluster")["nodes"])
 
-        yield Contender(name, head.url, folder.name, peak_memory)
+        nodes.sort(key=lambda node: node is not head)
+        yield Contender(name, head.url, folder.name, peak_memory, nodes)
 
 
 @contextmanager

@@ -1,0 +1,37 @@
+"""The random models that benchmarks run."""
+
+import multiprocessing
+from pathlib import Path
+from typing import Any
+
+_LLAMA = {"model_type": "llama", "rms_norm_eps": 1e-5, "max_position_embeddings": 32768}
+SHAPES: dict[str, tuple[dict[str, Any], str]] = {
+    "8b": (
+        _LLAMA
+        | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+        | {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+        | {"tie_word_embeddings": False},
+        "bfloat16",
+    ),
+    "400mb": (
+        _LLAMA
+        | {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 16}
+        | {"num_attention_heads": 12, "num_key_value_heads": 4, "vocab_size": 4096},
+        "float32",
+    ),
+}
+
+
+def make_model(scratch: Path, shape: str, bits: int | None = None) -> Path:
+    # In a process of its own, so that this one holds none of the device.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(_write, (scratch / shape, shape, bits))
+    return scratch / shape
+
+
+def _write(folder: Path, shape: str, bits: int | None) -> None:
+    from scripts.checkpoints import write_tokenizer, write_weights
+
+    config, dtype = SHAPES[shape]
+    write_weights(folder, config, dtype=dtype, bits=bits)
+    write_tokenizer(folder, config["vocab_size"])
