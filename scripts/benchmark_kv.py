@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 from inference.backend.gateway import Backend
 from inference.request import Journal, Tokens
 from inference.scheduling.scheduler import Pace
-from inference.spec import KV_BITS
+from inference.spec import KV_BITS, Dtype
 from scripts.loads import print_head, print_row, ratios, spread
 from scripts.local_ring import LocalRing, local_ring
 
@@ -41,13 +41,14 @@ async def step_seconds(ring: LocalRing, prompt: Tokens) -> float:
 
 async def main(folder: Path) -> None:
     backend, formats = Backend(), (None, *KV_BITS)
-    await backend.start()
+    dtype: Dtype | None = "float32" if (await backend.start()).kind == "cpu" else None
     prompt = tuple((await backend.tokenizer(folder)).encode(TEXT)[:CONTEXT])
     layers = len((await backend.profile(folder, None)).layers)
+    bounds = [0, layers // 2, layers]
     async with AsyncExitStack() as stack:
         rings, cells = [], []
         for bits in formats:
-            starting = local_ring(backend, folder, [0, layers // 2, layers], Pace(), bits)
+            starting = local_ring(backend, folder, bounds, Pace(), bits, dtype=dtype)
             rings.append(ring := await stack.enter_async_context(starting))
             before = (await backend.memory_use()).active
             score = await perplexity(ring, prompt)

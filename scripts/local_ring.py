@@ -15,7 +15,7 @@ from inference.prefixes.disk import Disk
 from inference.request import Journal
 from inference.scheduling.scheduler import Pace
 from inference.shards import SpillingShard
-from inference.spec import KvBits, Shard
+from inference.spec import Dtype, KvBits, Shard
 from inference.stage import run_stage
 from inference.step import Packet
 from inference.tasks import Mailbox
@@ -58,9 +58,10 @@ async def local_ring(
     pace: Pace,
     kv_bits: KvBits | None = None,
     disk: Disk | None = None,
+    dtype: Dtype | None = None,
 ) -> AsyncIterator[LocalRing]:
     """`bounds` is 0, the cuts, and the number of layers."""
-    parts = (Shard(start, stop, kv_bits=kv_bits) for start, stop in pairwise(bounds))
+    parts = (Shard(start, stop, dtype, kv_bits) for start, stop in pairwise(bounds))
     shards = [await backend.load(folder, part, disk=disk) for part in parts]
     edges = [Mailbox[Packet]() for _ in shards]
     pace = replace(pace, stages=len(shards), rows=pace.rows if shards[0].batches else 1)
