@@ -47,8 +47,13 @@ class NodeProcess:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RINGLET_")}
         # Nodes share this machine's cores, and OpenBLAS's idle threads spin.
         variables = {"OPENBLAS_NUM_THREADS": "1", **inherited, **(environment or {})}
+        self.process = self.spawn(command, variables, log)
+
+    def spawn(
+        self, command: Sequence[str], variables: Mapping[str, str], log: Path
+    ) -> subprocess.Popen[bytes]:
         with log.open("wb") as output:
-            self.process = subprocess.Popen(
+            return subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables
             )
 

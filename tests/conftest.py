@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Or each of a hundred processes would compile the libraries anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import asyncio
 
@@ -15,6 +17,14 @@ from tests.nodes import Nodes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
 settings.load_profile("seeded")
+
+# Files with few tests and long waits. Begun last, one would leave the other workers idle.
+LONGEST_FIRST = ("failover", "real_model", "viewer", "operations", "membership", "doctor", "pool")
+
+
+def pytest_collection_modifyitems(items):
+    order = {f"test_{name}": index for index, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,8 @@ from urllib.error import HTTPError
 
 import openai
 
-from node.process import DIRECT, NodeProcess
+from node.process import DIRECT
+from tests.forking import ForkedNode
 from tests.models import NEVER_END
 
 
@@ -23,7 +24,7 @@ class Nodes(ExitStack):
         self._count += 1
         # Unless asked, a node sees neither the Hub nor the user's cache of it.
         apart = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(self.folder / "hub")}
-        node = NodeProcess(
+        node = ForkedNode(
             name or f"n{self._count}",
             home or self.home,
             self.folder / f"n{self._count}.log",
