@@ -290,6 +290,6 @@ def test_experts_are_exact_with_every_unfetched_byte_nan(tmp_path, make_model, o
             return await ring.reply(Journal((5, 6, 7, 8), 12, Sampling(temperature=0)))
 
     expected, load, sparse = asyncio.run(reply((0, 4))), backend.load, iter(folders)
-    with patch.object(backend, "load", lambda _, *more: load(next(sparse), *more)):
+    with patch.object(backend, "load", lambda _, *a, **k: load(next(sparse), *a, **k)):
         assert asyncio.run(reply(bounds)) == expected
     assert not list(sparse)
