@@ -95,12 +95,10 @@ class Request:
     schema: Schema | None = None  # That the reply must fit.
 
     def offered(self, prompt: Prompt) -> Prompt:
-        """With only the tools that may be called."""
-        if not isinstance(prompt, Chat):
-            return prompt
-        mode, names = self.tool_choice.mode, self.tool_choice.names
-        tools = (tool for tool in prompt.tools if not names or tool.name in names)
-        return replace(prompt, tools=() if mode == "none" else tuple(tools))
+        """With all its tools or none. A grammar keeps to named ones, so the prompt stays cached."""
+        if isinstance(prompt, Chat) and self.tool_choice.mode == "none":
+            return replace(prompt, tools=())
+        return prompt
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,8 @@ def test_responses(gpt, streamed):
     stored = ask(input=results, tools=tools, previous_response_id=first.id)
     for past in (first.output, [{"type": "item_reference", "id": i.id} for i in first.output]):
         resent = ask(input=[*ASK, *past, *results], tools=tools, store=False)
-        assert (resent.output_text, resent.usage) == ("Seven.", stored.usage)
+        assert resent.output_text == "Seven."
+        assert resent.usage.input_tokens == stored.usage.input_tokens
     assert gpt.responses.retrieve(stored.id).output_text == "Seven."
     with pytest.raises(openai.NotFoundError, match="previous_response_id"):
         ask(input="More", previous_response_id=resent.id)
@@ -166,7 +167,7 @@ def test_anthropic_messages(claude, streamed):
     count = claude.messages.count_tokens(
         model="tagged", messages=ASK, tools=tools, system=system[1]
     )
-    assert first.usage.input_tokens == count.input_tokens
+    assert first.usage.input_tokens + first.usage.cache_read_input_tokens == count.input_tokens
     results = [{"type": "tool_result", "tool_use_id": use.id, "content": "3"} for use in uses]
     turns = [{"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
     last = ask([*ASK, *turns], tools=tools, stop_sequences=["dice", "en"])
@@ -195,6 +196,53 @@ def test_ollama(llama, streamed):
     assert "".join(part.message.content for part in last) == "Seven."
     pet = ask(llama.generate, prompt="Hi", format=PET, think=False, options={"num_predict": -1})
     Pet.model_validate_json("".join(part.response for part in pet))
+
+
+@both_ways
+@pytest.mark.parametrize("dialect", ["chat", "responses", "messages", "ollama"])
+def test_a_changing_header_or_tool_choice_leaves_the_prompt_cached(
+    node, gpt, claude, dialect, streamed
+):
+    functions = [ROLL, {"name": "ping", "parameters": {}}]
+    tools = [{"type": "function", "function": each} for each in functions]
+
+    def ask(system, name):
+        """The prompt's tokens, and how many of them were cached."""
+        messages = [{"role": "system", "content": system}, *HI]
+        if dialect == "chat":
+            choice = {"type": "function", "function": {"name": name}}
+            options = {"tools": tools, "tool_choice": choice, "max_tokens": 1, "stream": streamed}
+            answer = gpt.chat.completions.create(
+                model="plain", messages=messages, stream_options={"include_usage": True}, **options
+            )
+            usage = (list(answer)[-1] if streamed else answer).usage
+            return usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens
+        if dialect == "responses":
+            options = {"tools": [{"type": "function", **each} for each in functions]}
+            options |= {"tool_choice": {"type": "function", "name": name}, "stream": streamed}
+            answer = gpt.responses.create(
+                model="plain", instructions=system, input="Hi", max_output_tokens=1, **options
+            )
+            usage = (list(answer)[-1].response if streamed else answer).usage
+            return usage.input_tokens, usage.input_tokens_details.cached_tokens
+        if dialect == "messages":
+            options = {"model": "plain", "system": system, "messages": HI, "max_tokens": 1}
+            options |= {"tools": functions, "tool_choice": {"type": "tool", "name": name}}
+            if streamed:
+                with claude.messages.stream(**options) as stream:
+                    usage = stream.get_final_message().usage
+            else:
+                usage = claude.messages.create(**options).usage
+            return usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens
+        body = {"model": "plain", "messages": messages, "tools": tools, "stream": streamed}
+        with node.open("/api/chat", body | {"options": {"num_predict": 1}}) as response:
+            last = json.loads(list(response)[-1])
+        return last["prompt_eval_count"], last["prompt_eval_cached_count"]
+
+    rules = f"{streamed} {dialect}: be brief."
+    total, cached = ask(f"x-anthropic-billing-header: cch=1;\n{rules}", "roll")
+    assert cached < 30 < total
+    assert ask(f"x-anthropic-billing-header: cch=22;\n{rules}", "ping") == (total, total - 1)
 
 
 def test_ollama_models(node, llama):

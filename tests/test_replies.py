@@ -54,6 +54,9 @@ def parsed(markup, chunks, *, prompt="", cut=False, **options):
         (call("f", n=1).removesuffix("</tool_call>"), {}, [CALLED]),
         (call("f", n=1).removesuffix("</tool_call>"), {"cut": True}, []),
         (call("f", n=1) + "<tool_", {"cut": True}, [CALLED]),
+        (f"<think>x {call('f', n=1)}", {}, ["(x)", CALLED]),
+        ("<think>x <tool_call>y</think>a", {}, ["(x <tool_call>y)", "a"]),
+        (f"<think>{call('f', n=1)}", {"cut": True}, [f"({call('f', n=1)})"]),
         ("<tool_call>{oops}</tool_call>", {}, ["{oops}"]),
         ('["<tool_call>"]', {"is_json": True}, ['["<tool_call>"]']),
     ],
@@ -125,10 +128,12 @@ def test_where_chunks_break_changes_nothing(markup, text, breaks, prompt, cut):
 
 
 @pytest.mark.parametrize("markers", [TAGS, []], ids=["special tokens", "spelled out"])
-def test_strict_tools_bind_a_call_wherever_it_begins(backend, tmp_path, markers):
+@pytest.mark.parametrize("strict", [True, False], ids=["strict", "allowed"])
+def test_limits_bind_a_call_wherever_it_begins(backend, tmp_path, markers, strict):
     tokenizer = asyncio.run(backend.tokenizer(write_talker(tmp_path, TAGGED, markers)))
-    chat = Chat((Message("user", "Hi"),), (replace(TOOLS[0], strict=True),))
-    request = Request(None, (chat,), template_arguments={"opens": True})
+    tools = (replace(TOOLS[0], strict=True),) if strict else (*TOOLS, Tool("g", "", {}))
+    chat, choice = Chat((Message("user", "Hi"),), tools), ToolChoice(names=() if strict else ("f",))
+    request = Request(None, (chat,), template_arguments={"opens": True}, tool_choice=choice)
     (journal,) = TextModel(card_of({}, {}), tokenizer).journals(request, 0)
 
     def accepts(text):

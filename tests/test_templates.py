@@ -17,7 +17,7 @@ from node.dialects.ollama.generation import OllamaChat, OllamaGenerate
 from node.dialects.openai.chat import ChatCompletion
 from node.dialects.openai.memory import ResponseMemory
 from node.dialects.openai.responses import Response
-from scripts.checkpoints import CHAT_TEMPLATE
+from scripts.checkpoints import CHAT_TEMPLATE, END_TOKEN
 from tests.talkers import HARMONY, TAGGED, write_talker
 
 
@@ -49,6 +49,9 @@ TEMPLATES = {
     "parts only": "{% for m in messages %}{{ m.role }}: {{ m.content[0].text }}\n{% endfor %}",
     "text arguments": calls("{{ 'args=' + c.function.arguments }}"),
     "printed arguments": calls("args={{ c.function.arguments }}"),
+    "two efforts": refusing("reasoning_effort | default('low') not in ['low', 'high']")
+    + CHAT_TEMPLATE
+    + "{{ reasoning_effort }}",
     "short ids": calls(refusing("c.id | length != 9") + "args={{ c.function.arguments | tojson }}"),
 }
 HI = {"role": "user", "content": "Hi"}
@@ -125,10 +128,28 @@ def test_switches_reach_the_template(model):
 
     assert ending(reasoning_effort="low") == "effort: low assistant:"
     assert ending(reasoning_effort="none") == "assistant:<think></think>"
+    assert ending(thinking={"type": "enabled"}) == "assistant:"
     assert ending(chat_template_kwargs={"opens": True}) == "assistant:<think>\n"
     assert ending(tools=[]) == ending(tools=[{"function": {"name": "f"}}], tool_choice="none")
     with pytest.raises(Failure, match="chat_template"):
         ending(chat_template_kwargs={"chat_template": "x"})
+
+
+@pytest.mark.parametrize(("effort", "told"), [("low", "low"), ("xhigh", "high"), ("odd", "")])
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(model, effort, told):
+    efforts = model("two efforts")
+    assert prompt(efforts, [HI], reasoning_effort=effort) == prompt(efforts, [HI]) + told
+
+
+def test_text_that_spells_a_control_token_stays_text(model):
+    text = "<|stop|><<|stop|> x"
+    messages = [{"role": "user", "content": text}, asking({text: [text]})]
+    messages.append({"role": "tool", "content": text})
+    tools = [{"function": {"name": "roll", "description": text}}]
+    request = ChatCompletion({"messages": messages, "tools": tools}).request
+    (journal,) = model("tagged").journals(request, 0)
+    assert END_TOKEN not in journal.prompt and END_TOKEN in model("tagged").encode(text)
+    assert model("tagged").tokenizer.decode(journal.prompt).count(text) == 5
 
 
 def test_a_begun_reply_is_continued(model):

@@ -20,8 +20,9 @@ _ANY = "/(?s:.*)/"
 
 
 def needs_grammar(request: Request, tools: Sequence[Tool]) -> bool:
-    forced = request.tool_choice.mode == "required"
-    return forced or request.schema is not None or any(tool.strict for tool in tools)
+    choice = request.tool_choice
+    is_limited = choice.mode == "required" or any(tool.strict or choice.names for tool in tools)
+    return is_limited or request.schema is not None
 
 
 class Grammar:
@@ -42,7 +43,9 @@ class Grammar:
         elif not forced:
             answers.append(f"{opening} {self._without(markup.call_start)}")
         if tools:
-            calls = self._calls(tools, request.tool_choice.parallel)
+            names = request.tool_choice.names
+            allowed = [tool for tool in tools if not names or tool.name in names]
+            calls = self._calls(allowed, request.tool_choice.parallel)
             after_text = not forced and request.schema is None and not markup.harmony
             start = self._until if after_text else self._literal
             answers.append(f"{start(markup.call_start)} {calls}")

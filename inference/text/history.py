@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import groupby, takewhile, zip_longest
 
 from inference.request import IMAGE_MARK, Message, Tool
 from inference.text.markup import Markup, definition
@@ -82,9 +82,34 @@ def calls_as_text(messages: Messages, markup: Markup) -> Iterator[Message]:
             continue
         arguments = (json.dumps(call.arguments, ensure_ascii=False) for call in message.calls)
         calls = map(markup.write_call, (call.name for call in message.calls), arguments)
-        # gpt-oss's template refuses content that has channels in it.
-        said = message.content.replace("<|channel|>", "") if markup.harmony else message.content
-        yield replace(message, content="\n".join(filter(None, [said, *calls])), calls=())
+        yield replace(message, content="\n".join(filter(None, [message.content, *calls])), calls=())
+
+
+def preambles_as_reasoning(messages: Messages) -> list[Message]:
+    """gpt-oss's template has one place for whatever comes before a call."""
+    return [
+        replace(m, content="", reasoning="\n".join(filter(None, [m.reasoning, m.content])))
+        if m.calls
+        else m
+        for m in messages
+    ]
+
+
+def images_only_from(roles: Collection[str], messages: Messages) -> list[Message]:
+    """Other roles' images move to a user's turn, after any results that are due."""
+    turns: list[Message] = []
+    moved: tuple[bytes, ...] = ()
+    for message, following in zip_longest(messages, messages[1:]):
+        if message.role in roles:
+            turns.append(message)
+        else:
+            moved += message.images
+            content = message.content.replace(IMAGE_MARK, "[An image, shown below.]")
+            turns.append(replace(message, content=content, images=()))
+        if moved and not (following and following.role in ("system", "tool")):
+            turns.append(Message("user", IMAGE_MARK * len(moved), moved))
+            moved = ()
+    return turns
 
 
 def tools_as_text(tools: Sequence[Tool], markup: Markup) -> Message:

@@ -12,6 +12,7 @@ from inference.text.stops import start_of_partial
 class State(Enum):
     OPENING = auto()  # Nothing but space since the start, or since reasoning or a call ended.
     REASONING = auto()
+    MUSED_CALL = auto()  # Begun in reasoning. It is a call only if the reasoning never ends.
     CONTENT = auto()
     CALL = auto()
     HEADER = auto()  # Of a harmony message.
@@ -70,6 +71,8 @@ class ReplyParser:
         pieces = self._take("" if cut and len(rest.strip()) > 1 else rest)
         if self.state is State.CALL:
             return [] if cut else self._end_call()
+        if self.state is State.MUSED_CALL:
+            return self._end_mused_call(cut=cut)
         if self.state is State.HEADER:
             header = "".join(self._body)
             return [] if cut or "<|" in header else [(State.CONTENT, header)]
@@ -89,7 +92,7 @@ class ReplyParser:
         return True
 
     def _take(self, text: str) -> list[Piece]:
-        if self.state in (State.CALL, State.HEADER):
+        if self.state in (State.CALL, State.MUSED_CALL, State.HEADER):
             self._body.append(text)
             return []
         text = text.lstrip() if self._after_marker else self._space + text
@@ -100,9 +103,12 @@ class ReplyParser:
 
     def _enter(self, state: State) -> list[Piece]:
         pieces = self._end_call() if self.state is State.CALL else []
+        if self.state is State.MUSED_CALL:
+            pieces = self._as_reasoning()
         if self.state is State.HEADER:
             state = self._channel("".join(self._body))
-        if not (state is State.CALL and self._markup.call_start == BARE_CALL):
+        is_bare_call = state is State.CALL and self._markup.call_start == BARE_CALL
+        if not (is_bare_call or state is State.MUSED_CALL):  # Either may yet turn out to be text.
             self._space = ""
         self.state, self._body, self._after_marker = state, [], True
         return pieces
@@ -112,6 +118,17 @@ class ReplyParser:
             self._recipient = f"{recipient[1]}<|message|>"
             return State.CALL if self._tools else State.REASONING
         return State.REASONING if "analysis" in header else State.CONTENT
+
+    def _end_mused_call(self, *, cut: bool) -> list[Piece]:
+        """Models often call a tool without closing their reasoning."""
+        inner = ReplyParser(self._markup, State.OPENING, self._tools)
+        pieces = inner.feed(self._markup.call_start + "".join(self._body)) + inner.finish(cut=cut)
+        is_meant = not cut and any(isinstance(piece, ToolCall) for piece in pieces)
+        return pieces if is_meant else self._as_reasoning()
+
+    def _as_reasoning(self) -> list[Piece]:
+        mused = self._space + self._markup.call_start + "".join(self._body)
+        return [(State.REASONING, mused.rstrip())]
 
     def _end_call(self) -> list[Piece]:
         body, markup = "".join(self._body), self._markup
@@ -128,9 +145,11 @@ def _exits(markup: Markup, has_tools: bool, is_json: bool) -> dict[State, dict[s
     calls = {markup.call_start: State.CALL} if has_tools else {}
     thinking = {markup.think_start: State.REASONING, markup.think_end: State.OPENING}
     call_ends = {markup.call_end: State.OPENING} if markup.call_end else calls
+    mused = {} if markup.call_start == BARE_CALL else dict.fromkeys(calls, State.MUSED_CALL)
     return {
         State.OPENING: thinking | calls | dict.fromkeys(markup.noise, State.OPENING),
-        State.REASONING: thinking,
+        State.REASONING: thinking | mused,
+        State.MUSED_CALL: {markup.think_end: State.OPENING},
         State.CONTENT: {} if is_json else calls | dict.fromkeys(markup.noise, State.CONTENT),
         State.CALL: {} if markup.call_start == BARE_CALL else call_ends,
     }

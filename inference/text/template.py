@@ -14,9 +14,11 @@ from inference.request import IMAGE_MARK, Chat, Message, Tool, ToolCall
 from inference.text import history
 from inference.text.history import Messages
 from inference.text.markup import Markup, definition
+from inference.text.verbatim import with_seams_unescaped
 
 _TOOL = Tool("probe_tool", "probe-purpose", {"properties": {"key": {"type": "string"}}})
 _SYSTEM, _USER = Message("system", "probe-system"), Message("user", "probe-user")
+_NEAREST_EFFORT = {"minimal": "low", "medium": "high", "xhigh": "high", "max": "high"}
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,19 @@ class _CallForm:
 
 
 class Template:
-    def __init__(self, apply: Callable[..., str], markup: Markup, *, needs_parts: bool) -> None:
+    def __init__(
+        self, apply: Callable[..., str], markup: Markup, *, needs_parts: bool, image_mark: str
+    ) -> None:
+        """`image_mark` is what the template writes for an image."""
         self._apply, self._markup, self._needs_parts = apply, markup, needs_parts
+        self._image_mark = image_mark
         if _USER.content not in self._probe([_USER]):
             self._needs_parts = True
             self._needs_parts = needs_parts or _USER.content in self._probe([_USER])
 
     def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
         """The prompt and its images in order. What the template refuses is tried as plain text."""
+        arguments = self._with_known_effort(arguments)
         ways = [(self._call_form, self._takes_tools), (None, self._takes_tools), (None, False)]
         for form, takes_tools in dict.fromkeys(ways):
             tools = chat.tools if takes_tools else ()
@@ -44,9 +51,19 @@ class Template:
                 except Exception as error:  # noqa: BLE001 (a template is a program, and may raise anything)
                     reason = str(error)[:300]
                 else:
-                    return text, [image for turn in turns for image in turn.images]
+                    images = [image for turn in turns for image in turn.images]
+                    return with_seams_unescaped(text), images
         message = f"The model's chat template refuses these messages: {reason}"
         raise Failure(Kind.INVALID, message, "messages")
+
+    def _with_known_effort(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Agents always name an effort, and some templates refuse all but two or three."""
+        if not isinstance(effort := arguments.get("reasoning_effort"), str):
+            return arguments
+        for each in (effort, _NEAREST_EFFORT.get(effort, effort)):
+            if self._probe([_USER], arguments=(tried := {**arguments, "reasoning_effort": each})):
+                return tried
+        return {name: value for name, value in arguments.items() if name != "reasoning_effort"}
 
     def _adapted(self, chat: Chat, form: _CallForm | None, takes_tools: bool) -> list[Message]:
         messages = list(history.orphans_as_text(chat.messages))
@@ -57,6 +74,11 @@ class Template:
             messages = list(history.calls_as_text(messages, self._markup))
         elif not self._takes_parallel_calls:
             messages = history.one_call_a_turn(messages)
+        if any(message.images for message in messages):
+            roles = ("user", "tool") if self._shows_results_images else ("user",)
+            messages = history.images_only_from(roles, messages)
+        if self._markup.harmony:
+            messages = history.preambles_as_reasoning(messages)
         messages = history.one_system_first(messages, later_too=self._takes_late_system)
         return messages if self._takes_system else history.as_user(messages)
 
@@ -73,9 +95,7 @@ class Template:
         for message in messages:
             turn: dict[str, Any] = {"role": message.role, "content": self._content(message)}
             if message.reasoning:
-                turn["reasoning_content"] = message.reasoning
-                if not (message.content and message.calls):  # gpt-oss refuses all three.
-                    turn["thinking"] = message.reasoning
+                turn["reasoning_content"] = turn["thinking"] = message.reasoning
             for call in message.calls:
                 names[call.id] = call.name
                 text = json.dumps(call.arguments, ensure_ascii=False)
@@ -99,10 +119,14 @@ class Template:
         return parts[1:] or [{"type": "text", "text": ""}]
 
     def _probe(
-        self, messages: Messages, tools: Sequence[Tool] = (), form: _CallForm | None = None
+        self,
+        messages: Messages,
+        tools: Sequence[Tool] = (),
+        form: _CallForm | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> str:
         try:
-            return self._render(messages, tools, form or _CallForm(), {})
+            return self._render(messages, tools, form or _CallForm(), arguments or {})
         except Exception:  # noqa: BLE001 (a refusal is the answer)
             return ""
 
@@ -128,6 +152,12 @@ class Template:
     @cached_property
     def _takes_parallel_calls(self) -> bool:
         return self._keeps_calls(2, self._call_form)
+
+    @cached_property
+    def _shows_results_images(self) -> bool:
+        asking = Message("assistant", "", calls=(ToolCall("probe_id", _TOOL.name, {}),))
+        result = Message("tool", IMAGE_MARK, (b"",), call_id="probe_id")
+        return self._image_mark in self._probe([_USER, asking, result], [_TOOL], self._call_form)
 
     def _keeps_calls(self, count: int, form: _CallForm | None) -> bool:
         calls = [ToolCall(f"probe_id_{i}", _TOOL.name, {"key": f"value-{i}"}) for i in range(count)]

@@ -11,6 +11,7 @@ from inference.failure import Failure, Kind
 from inference.request import Chat, Tokens
 from inference.text.markup import Markup
 from inference.text.template import Template
+from inference.text.verbatim import SEAM, Verbatim
 
 REPLACEMENT = "\ufffd"
 
@@ -35,11 +36,21 @@ class Tokenizer:
         self._guides: dict[tuple[Tokens, int], Any] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> Tokens:
-        return tuple(self._wrapped.encode(text, add_special_tokens=add_special_tokens))
+        first, *others = text.split(SEAM)
+        tokens = list(self._wrapped.encode(first, add_special_tokens=add_special_tokens))
+        for other in others:
+            tokens += self._encode_midway(other)
+        return tuple(tokens)
+
+    def _encode_midway(self, text: str) -> Tokens:
+        """After a line break, or SentencePiece would begin it with a space."""
+        encode = partial(self.encode, add_special_tokens=False)
+        before, both = encode("\n"), encode(f"\n{text}")
+        return both[len(before) :] if both[: len(before)] == before else encode(text)
 
     def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
         """The prompt's text, and its images in order."""
-        source = self._wrapped.chat_template
+        chat, source = self._verbatim.chat(chat), self._wrapped.chat_template
         if "enable_thinking" in arguments and source and "enable_thinking" not in str(source):
             arguments = {"thinking": arguments["enable_thinking"], **arguments}  # DeepSeek's name.
         if not chat.continues:
@@ -62,7 +73,17 @@ class Tokenizer:
         apply, eyes = self._wrapped.apply_chat_template, self.eyes
         if eyes and eyes.template:
             apply = partial(apply, chat_template=eyes.template)
-        return Template(apply, self.markup, needs_parts=bool(eyes and eyes.needs_parts))
+        needs_parts, image_mark = (eyes.needs_parts, eyes.mark) if eyes else (False, "")
+        return Template(apply, self.markup, needs_parts=needs_parts, image_mark=image_mark)
+
+    @cached_property
+    def _verbatim(self) -> Verbatim:
+        """Clients may write reasoning and calls in the model's own markup, so that is left."""
+        markup, entries = self.markup, self._wrapped.added_tokens_decoder.values()
+        controls = {entry.content for entry in entries if entry.special and entry.content.strip()}
+        if not markup.harmony:
+            controls -= {markup.think_start, markup.think_end, markup.call_start, markup.call_end}
+        return Verbatim(controls | ({self.eyes.mark} if self.eyes else set()))
 
     def guide(self, end_tokens: Tokens, vocabulary: int) -> Any:
         """llguidance's view of the vocabulary, which takes about a second to build."""

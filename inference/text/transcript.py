@@ -78,7 +78,7 @@ class Transcript:
         self.reply.append(token.id)
         if token.id in self._journal.end_tokens:
             return []
-        if self._parser and self._parser.state is State.REASONING:
+        if self._parser and self._parser.state in (State.REASONING, State.MUSED_CALL):
             self._reasoning_tokens += 1
         elif self._wants_logprobs:
             self._logprobs.append(self._logprob(token))

@@ -14,6 +14,9 @@ Part = str | bytes  # Text, or an image file.
 
 _ROLES = {"developer": "system", "function": "tool"}
 _IMAGE_FILE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM|II\*\0|MM\0\*|....ftyp", re.S)
+# Claude Code's, which changes with each request, and so would make every prompt a new one.
+# Proxies carry it into the other dialects.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.I | re.M)
 
 
 def inline_image(source: Any) -> bytes:
@@ -74,6 +77,9 @@ Image = Annotated[bytes, PlainValidator(inline_image, json_schema_input_type=str
 
 
 def message_of(role: str, parts: Iterable[Part], **fields: Any) -> Message:
+    role = _ROLES.get(role, role)
+    if role == "system":
+        parts = (_BILLING_LINE.sub("", part) if isinstance(part, str) else part for part in parts)
     content, images, after_text = [], [], False
     for part in filter(None, parts):
         if isinstance(part, str):
@@ -82,4 +88,4 @@ def message_of(role: str, parts: Iterable[Part], **fields: Any) -> Message:
             content.append(IMAGE_MARK)
             images.append(part)
         after_text = isinstance(part, str)
-    return Message(_ROLES.get(role, role), "".join(content), tuple(images), **fields)
+    return Message(role, "".join(content), tuple(images), **fields)

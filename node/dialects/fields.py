@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, cast
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
 from inference.failure import Failure, Kind
 from inference.request import SamplingOptions, Tool, ToolChoice
@@ -108,6 +108,21 @@ class Function(Body):
     @property
     def tool(self) -> Tool:
         return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class Thinking(Body):
+    """Anthropic's switch, which DeepSeek's and Z.ai's clients send to chat completions."""
+
+    type: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_boolean(cls, given: Any) -> Any:
+        return {"type": "enabled" if given else "disabled"} if isinstance(given, bool) else given
+
+    @property
+    def enabled(self) -> bool | None:
+        return None if self.type is None else self.type != "disabled"
 
 
 def thinking(enabled: bool | None = None, effort: str | None = None) -> Json:

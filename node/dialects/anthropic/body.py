@@ -1,6 +1,5 @@
 """What a request to /v1/messages holds."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -17,12 +16,10 @@ from node.dialects.fields import (
     SamplingBody,
     Stops,
     TemplateArguments,
+    Thinking,
     checked,
     thinking,
 )
-
-# Claude Code's, which changes with each request, and so would make every prompt a new one.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class Block(Body):
@@ -85,10 +82,6 @@ class Choice(Body):
         return ToolChoice(mode, parallel=not self.disable_parallel_tool_use)
 
 
-class Thinking(Body):
-    type: str | None = None
-
-
 class Format(Body):
     given: Schema = Field(alias="schema")
 
@@ -113,8 +106,7 @@ class MessagesBody(SamplingBody):
     chat_template_kwargs: TemplateArguments = Field(default={})
 
     def chat(self) -> Chat:
-        parts = (_BILLING_LINE.sub("", p) if isinstance(p, str) else p for p in self.system)
-        system = message_of("system", parts)
+        system = message_of("system", self.system)
         messages = [message for turn in self.messages for message in turn.messages()]
         last = messages[-1]
         begun = len(messages) > 1 and last.role == "assistant" and not last.calls
@@ -123,7 +115,6 @@ class MessagesBody(SamplingBody):
 
     def request(self) -> Request:
         chat, form = self.chat(), self.output_config.format or self.output_format
-        enabled = None if self.thinking.type is None else self.thinking.type != "disabled"
         return Request(
             self.model,
             (chat,),
@@ -131,7 +122,7 @@ class MessagesBody(SamplingBody):
             sampling=self.sampling,
             seed=self.seed,
             stop=tuple(self.stop_sequences),
-            template_arguments=thinking(enabled, self.output_config.effort)
+            template_arguments=thinking(self.thinking.enabled, self.output_config.effort)
             | self.chat_template_kwargs,
             tool_choice=checked(self.tool_choice.choice, chat.tools),
             schema=form.given if form else None,

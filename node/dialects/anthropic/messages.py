@@ -44,7 +44,7 @@ class Messages(Exchange):
         self._open: str | None = None  # The type of the text or thinking block being written.
         self._written: list[str] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
-        self._output_tokens = 0
+        self._output_tokens = self._cached_tokens = 0
 
     def whole(self, events: Iterable[Event]) -> Json:
         for event in events:
@@ -78,6 +78,7 @@ class Messages(Exchange):
                 return ("" if self._blocks else self._write("text", "")) + self._close()
             case Usage():
                 self._output_tokens = event.completion_tokens
+                self._cached_tokens = event.cached_tokens
                 delta = named_frame("message_delta", delta=self._ending, usage=self._usage())
                 return delta + named_frame("message_stop")
 
@@ -115,7 +116,13 @@ class Messages(Exchange):
         return named_frame("content_block_stop", index=len(self._blocks) - 1)
 
     def _usage(self) -> Json:
-        return {"input_tokens": self.prompt_tokens, "output_tokens": self._output_tokens}
+        """Clients add up the three kinds of input. The last event's counts replace the first's."""
+        return {
+            "input_tokens": self.prompt_tokens - self._cached_tokens,
+            "cache_read_input_tokens": self._cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self._output_tokens,
+        }
 
     def _snapshot(self) -> Json:
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}

@@ -84,6 +84,7 @@ class Generation(Exchange):
         durations = {name: max(1, round(value * 1e9)) for name, value in seconds.items()}
         return durations | {
             "prompt_eval_count": usage.prompt_tokens,
+            "prompt_eval_cached_count": usage.cached_tokens,
             "eval_count": usage.completion_tokens,
         }
 

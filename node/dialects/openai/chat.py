@@ -18,6 +18,7 @@ from node.dialects.fields import (
     Arguments,
     Function,
     TemplateArguments,
+    Thinking,
     checked,
     thinking,
 )
@@ -93,6 +94,7 @@ class ChatBody(GenerationBody):
     reasoning_effort: str | None = None
     reasoning: Effort = Effort()
     enable_thinking: bool | None = None
+    thinking: Thinking = Thinking()
     chat_template_kwargs: TemplateArguments = Field(default={})
 
 
@@ -103,7 +105,8 @@ class ChatCompletion(Completion):
         body = ChatBody.parse(data)
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
         chat = chat_of(body.messages, body.tools)
-        switch = body.reasoning.enabled if body.enable_thinking is None else body.enable_thinking
+        switches = (body.enable_thinking, body.thinking.enabled, body.reasoning.enabled)
+        switch = next((each for each in switches if each is not None), None)
         effort = body.reasoning_effort or body.reasoning.effort
         choice = body.tool_choice.choice(parallel=body.parallel_tool_calls)
         request = replace(

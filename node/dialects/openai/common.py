@@ -91,7 +91,7 @@ class Completion(Exchange):
         super().__init__(request, body.stream)
         self._id, self._created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
         self._include_usage = body.stream_options.include_usage
-        self._finished: set[int] = set()
+        self._finished: dict[int, Finished] = {}
 
     @abstractmethod
     def content(self, choice: int, said: Said, *, streamed: bool) -> Json:
@@ -107,8 +107,9 @@ class Completion(Exchange):
         for event in events:
             match event:
                 case Usage():
-                    totals = _totals(event)
+                    totals = _totals(event, self._finished.values())
                 case Finished(index, finish):
+                    self._finished[index] = event
                     choices[index] = self._choice(index, said[index], finish, streamed=False)
                 case _:
                     said[event.choice].add(event)
@@ -124,11 +125,11 @@ class Completion(Exchange):
 
     def frames(self, event: Event) -> str:
         if isinstance(event, Usage):
-            usage = self.chunk([], _totals(event)) if self._include_usage else ""
-            return usage + "data: [DONE]\n\n"
-        finish = event.finish if isinstance(event, Finished) else None
-        if finish:
-            self._finished.add(event.choice)
+            usage = _totals(event, self._finished.values())
+            return self.chunk([], usage) * self._include_usage + "data: [DONE]\n\n"
+        finish = None
+        if isinstance(event, Finished):
+            self._finished[event.choice], finish = event, event.finish
         return self.chunk([self._choice(event.choice, Said().add(event), finish, streamed=True)])
 
     def failure_frames(self, failure: Failure) -> str:
@@ -152,12 +153,15 @@ class Completion(Exchange):
         return head | {"choices": choices}
 
 
-def _totals(usage: Usage) -> Json:
+def _totals(usage: Usage, finished: Iterable[Finished]) -> Json:
+    reasoning_tokens = sum(each.reasoning_tokens for each in finished)
     return {
         "usage": {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         },
         "timings": {
             "first_token_ms": round(usage.first_token_seconds * 1000, 1),

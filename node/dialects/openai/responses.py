@@ -8,8 +8,9 @@ from collections.abc import Iterable
 
 from inference.events import Called, Event, Finish, Finished, Reasoning, Text, Usage
 from inference.failure import Failure, Kind
-from inference.request import Chat, Message, Request, ToolCall
+from inference.request import Chat, Request, ToolCall
 from node.dialects.base import Exchange, Json, named_frame
+from node.dialects.content import message_of
 from node.dialects.fields import checked, thinking
 from node.dialects.openai.items import Item, ResponseBody, messages_of, offers
 from node.dialects.openai.memory import ResponseMemory
@@ -53,7 +54,7 @@ class Response(Exchange):
     def _request(self, body: ResponseBody) -> Request:
         messages = messages_of(self._input)
         if body.instructions:
-            messages.insert(0, Message("system", body.instructions))
+            messages.insert(0, message_of("system", [body.instructions]))
         if not messages:
             raise Failure(Kind.INVALID, "input: at least one message is needed.", "input")
         chat = Chat(tuple(messages), tuple(offer.tool for offer in self._offers.values()))
@@ -160,7 +161,7 @@ class Response(Exchange):
             self._fields["incomplete_details"] = {"reason": "max_output_tokens"}
         self._fields["usage"] = {
             "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self._finished.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
