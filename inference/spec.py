@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Literal, get_args
 
+from inference.group import Group, Mode
 from inference.kinds import ModelKind
 
 Dtype = Literal["float32", "float16", "bfloat16"]
@@ -159,10 +160,18 @@ class PipelineSpec:
     seconds: float = 0.0  # Predicted, for a token.
     min_nodes: int | None = None  # If a client asked for it.
     kv_bits: KvBits | None = None
+    group: Group | None = None  # In tensor mode, where each stage is a rank and has every layer.
+    asked_mode: Mode | None = None  # If a client asked for one.
 
     def __post_init__(self) -> None:
         if not 0 < len(set(self.nodes)) == len(self.stages) == len(self.footprints):
             raise ValueError("a pipeline needs stages, each with its own node and a footprint")
+        if self.group and len(self.group.hosts) != len(self.stages):
+            raise ValueError("a group needs an address for each rank")
+
+    @property
+    def mode(self) -> Mode:
+        return "tensor" if self.group else "pipeline"
 
     @property
     def nodes(self) -> list[str]:

@@ -141,6 +141,7 @@ async def _services(config: Config, membership: Membership) -> Services:
         dtype=config.dtype,
         kv_bits=config.kv_bits,
         default_model=config.model,
+        allows_tensor=config.allow_tensor_parallel,
     )
     services = Services(config, ClusterView(state, membership), backend)
     await services.library.rescan()

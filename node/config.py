@@ -43,6 +43,7 @@ class Config:
     kv_bits: KvBits | None = None
     disk_cache: int = DEFAULT_DISK_CACHE  # Bytes of kept prefixes. 0 writes none.
     trust_remote_code: bool = False
+    allow_tensor_parallel: bool = False
     wire: bool = True  # Keep weights in physical memory, on Metal.
     ttl: float | None = None  # Seconds after which an idle model is unloaded.
     download: bool = True  # Whether a client's request may download a model.

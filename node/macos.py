@@ -35,6 +35,13 @@ class Mac:
         state = re.search(r"State = (\d)", self._run(command).stdout)
         return int(state[1]) if state else 0
 
+    def output(self, *command: str) -> str:
+        """Empty if this version of macOS lacks the program."""
+        try:
+            return self._run(command).stdout
+        except FileNotFoundError:
+            return ""
+
     def launchctl(self, *arguments: str, as_root: bool) -> subprocess.CompletedProcess[str]:
         if as_root:
             return self.sudo(str(self.root / "bin/launchctl"), *arguments)

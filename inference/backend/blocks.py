@@ -51,21 +51,23 @@ class Knife:
     filled: Collection[int]
     plain: Collection[Place]
     trims: bool
+    first: int = 0  # The number of slot 0's piece. Ranks fill the same slots, so theirs differ.
 
     def slots_in(self, block: Block) -> list[int]:
-        if block.is_tip and not self.trims:
-            return sorted(self.filled)
-        return sorted({slot for slot, _ in self.plain if slot in self.filled})
+        plain = {slot for slot, _ in self.plain if slot in self.filled}
+        slots = self.filled if block.is_tip and not self.trims else plain
+        return sorted(self.first + slot for slot in slots)
 
     def cut(self, slots: Slots, block: Block) -> dict[int, Cutting]:
         cuttings = {}
-        for slot in self.slots_in(block):
+        for number in self.slots_in(block):
+            slot = number - self.first
             parts = enumerate(leaves(slots[slot]))
             fields = [self._fields((slot, index), part, block) for index, part in parts]
             arrays: Arrays = {}
             data = take_apart(fields, arrays)
             # A slice would keep its whole array alive.
-            cuttings[slot] = Cutting(data, {path: mx.contiguous(a) for path, a in arrays.items()})
+            cuttings[number] = Cutting(data, {at: mx.contiguous(a) for at, a in arrays.items()})
         mx.eval([cutting.arrays for cutting in cuttings.values()])
         return cuttings
 

@@ -20,7 +20,7 @@ from inference.text.tokenizer import Tokenizer
 class Backend:
     def __init__(self, *, trust_remote_code: bool = False) -> None:
         self.executor = Executor()
-        self._trust = trust_remote_code
+        self.trusts = trust_remote_code
         self._imported = False
 
     async def start(self) -> Device:
@@ -51,7 +51,7 @@ class Backend:
         def job() -> ModelProfile:
             from inference.backend.loading import profile_model
 
-            return profile_model(path, dtype, trust_remote_code=self._trust)
+            return profile_model(path, dtype, trust_remote_code=self.trusts)
 
         return await self.executor.run(job)
 
@@ -62,7 +62,7 @@ class Backend:
             from inference.backend.loading import load_model_shard
 
             return load_model_shard(
-                path, shard, trust_remote_code=self._trust, resident=resident, disk=disk
+                path, shard, trust_remote_code=self.trusts, resident=resident, disk=disk
             )
 
         return await self.executor.run(job)
@@ -71,7 +71,7 @@ class Backend:
         def job() -> LoadedWorker:
             from inference.backend.workers import load_worker
 
-            return load_worker(path, kind, dtype, trust_remote_code=self._trust)
+            return load_worker(path, kind, dtype, trust_remote_code=self.trusts)
 
         return await self.executor.run(job)
 
@@ -91,12 +91,12 @@ class Backend:
         def job() -> Tokenizer:
             from inference.backend.tokenizers import load_tokenizer
 
-            return load_tokenizer(path, trust_remote_code=self._trust)
+            return load_tokenizer(path, trust_remote_code=self.trusts)
 
         def eyes() -> Eyes | None:
             from inference.backend.eyes import load_eyes
 
-            return load_eyes(path, self._trust)
+            return load_eyes(path, self.trusts)
 
         if not self._imported:
             await self.executor.run(__import__, "mlx_lm")

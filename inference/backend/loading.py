@@ -1,5 +1,6 @@
 """Loads a stage's part of any mlx-lm or mlx-vlm model."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def profile_model(
     path: Path, dtype: Dtype | None = None, *, trust_remote_code: bool = False
 ) -> ModelProfile:
     with blaming_the_model():
-        return dissect(_build(path, dtype, trust_remote_code)).profile
+        return dissect(build_model(path, dtype, trust_remote_code)).profile
 
 
 def lazy_weights(path: Path, shard: Shard, *, trust_remote_code: bool = False) -> list[mx.array]:
@@ -45,10 +46,19 @@ def load_model_shard(
     trust_remote_code: bool = False,
     resident: Resident | None = None,
     disk: Disk | None = None,
+    rank: int = 0,
+    divide: Callable[[Any], None] | None = None,
 ) -> ModelShard:
-    """Build the unmodified model lazily, and read only the weights that `shard` needs."""
+    """Build the unmodified model lazily, and read only the weights that `shard` needs.
+
+    In tensor mode, `divide` leaves the model with the slices of `rank`.
+    """
     with blaming_the_model():
         anatomy, model, needed = _plan(path, shard, trust_remote_code)
+        if divide:  # It may rename weights.
+            unneeded = weights_of(model).keys() - needed
+            divide(model)
+            needed = sorted(weights_of(model).keys() - unneeded)
         resident = resident or Resident()
         if kept := resident.keep_only(set(needed)):
             model.update(tree_unflatten(kept))
@@ -69,24 +79,25 @@ def load_model_shard(
         sight = Sight(model) if shard.start == 0 and has_vision(path) else None
         pack = partial(packed, plain=anatomy.plain, kv_bits=shard.kv_bits)
         section = Section(model, anatomy.wiring, shard.start, shard.stop, sight, pack)
-        shelf = Shelf(Knife(section.filled, anatomy.plain, anatomy.prefix_costs.trims), disk)
+        trims, first = anatomy.prefix_costs.trims, rank * len(section.filled)
+        shelf = Shelf(Knife(section.filled, anatomy.plain, trims, first), disk)
         tokenizer = partial(load_tokenizer, path, trust_remote_code=trust_remote_code)
         return ModelShard(section, anatomy.packed(shard.kv_bits), shelf, tokenizer)
 
 
 def _plan(path: Path, shard: Shard, trust_remote_code: bool) -> tuple[Anatomy, Any, list[str]]:
     """The last is the names of the weights that `shard` needs."""
-    anatomy = dissect(_build(path, shard.dtype, trust_remote_code))
+    anatomy = dissect(build_model(path, shard.dtype, trust_remote_code))
     cuts, count = anatomy.profile.cuts, len(anatomy.profile.layers)
     start, stop = shard.start, shard.stop
     if not (start < stop and start in (0, *cuts) and stop in (*cuts, count)):
         raise ValueError(f"layers [{start}, {stop}) of {count} are no stage; cuts are {cuts}")
-    model = _build(path, shard.dtype, trust_remote_code)
+    model = build_model(path, shard.dtype, trust_remote_code)
     needed = anatomy.wiring.weights(start, stop) if anatomy.wiring else weights_of(model).keys()
     return anatomy, model, sorted(needed)
 
 
-def _build(path: Path, dtype: Dtype | None, trust_remote_code: bool) -> Any:
+def build_model(path: Path, dtype: Dtype | None, trust_remote_code: bool) -> Any:
     if not trust_remote_code and load_config(path).get("model_file"):
         raise ValueError("it brings code of its own, which runs only with --trust-remote-code")
     if has_vision(path):

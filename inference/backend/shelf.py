@@ -62,7 +62,7 @@ class Shelf:
                     yield self._blocks[block.id][slot]
 
         for slot in self.knife.filled:
-            self.knife.join(slots, slot, cuttings(slot), fork.length)
+            self.knife.join(slots, slot, cuttings(self.knife.first + slot), fork.length)
 
     @property
     def has_unwritten(self) -> bool:

@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from inference.spec import PipelineSpec
+
 log = logging.getLogger(__name__)
 
 FORMAT = 1
@@ -33,6 +35,12 @@ class Piece(NamedTuple):
 
     layout: str  # Its structure and dtypes.
     arrays: dict[str, Any]  # Of bytes, since NumPy has no bfloat16.
+
+
+def salt_of(spec: PipelineSpec) -> str:
+    """Everything but the tokens that a piece depends on."""
+    ranks = f" {len(spec.stages)} ranks" if spec.group else ""
+    return f"{FORMAT} {spec.fingerprint} {spec.dtype} {spec.kv_bits}{ranks}"
 
 
 def encode(block: str, slot: int, piece: Piece) -> bytes:
@@ -64,7 +72,7 @@ def _check(block: str, slot: int, piece: Piece) -> str:
 
 class Disk:
     def __init__(self, folder: Path, limit: int) -> None:
-        self._folder, self.limit = folder, limit
+        self.folder, self.limit = folder, limit
         self._size: int | None = None  # Measured at the first write, and counted on from there.
         self._count = 0
         self._has_warned = False
@@ -72,7 +80,7 @@ class Disk:
 
     def names(self) -> set[str]:
         try:
-            return set(os.listdir(self._folder))  # noqa: PTH208 (a Path for each is much slower)
+            return set(os.listdir(self.folder))  # noqa: PTH208 (a Path for each is much slower)
         except OSError:
             return set()
 
@@ -103,7 +111,7 @@ class Disk:
             self._write(block, pieces)
         except OSError as error:
             if not self._has_warned:
-                log.warning("Prefixes are not being kept in %s: %s", self._folder, error)
+                log.warning("Prefixes are not being kept in %s: %s", self.folder, error)
             self._has_warned = True
 
     def touch(self, chain: Sequence[str]) -> None:
@@ -111,24 +119,24 @@ class Disk:
         now = time.time()
         for depth, block in enumerate(chain):
             with suppress(OSError):
-                os.utime(self._folder / block, (now, now - depth * 1e-5))
+                os.utime(self.folder / block, (now, now - depth * 1e-5))
 
     def clear(self) -> None:
         for name in self.names():
-            self._remove(self._folder / name)
+            self._remove(self.folder / name)
         self._size = None
 
     def _write(self, block: str, pieces: Mapping[int, Piece]) -> None:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         files = {slot: encode(block, slot, piece) for slot, piece in pieces.items()}
         size = sum(map(len, files.values()))
         if size > self.limit:
             return
         if self._size is None or self._size + size > self.limit or self._count >= MAX_BLOCKS:
             self._size = self._trim(min(int(self.limit * TRIM_TO), self.limit - size))
-        if shutil.disk_usage(self._folder).free - size < KEEP_FREE:
+        if shutil.disk_usage(self.folder).free - size < KEEP_FREE:
             raise OSError("the disk is nearly full")
-        folder = self._folder / block
+        folder = self.folder / block
         folder.mkdir(mode=0o700, exist_ok=True)
         self._size, self._count = self._size + size, self._count + 1
         for slot, file in files.items():
@@ -140,7 +148,7 @@ class Disk:
     def _trim(self, limit: int) -> int:
         """Remove the least recently used blocks, and return the size of the rest."""
         found = []
-        for folder in self._folder.iterdir():
+        for folder in self.folder.iterdir():
             with suppress(OSError):
                 size = sum(file.stat().st_size for file in folder.iterdir())
                 found.append((folder.stat().st_mtime, size, folder))
@@ -160,4 +168,4 @@ class Disk:
                 raise
 
     def _file(self, block: str, slot: int) -> Path:
-        return self._folder / block / f"{slot}.safetensors"
+        return self.folder / block / f"{slot}.safetensors"

@@ -1,6 +1,6 @@
 """node models, load, unload, pull and rm"""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -68,11 +68,15 @@ def load(
     min_nodes: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Split over at least this many nodes.")
     ] = None,
+    mode: Annotated[
+        Literal["pipeline", "tensor"] | None,
+        typer.Option(help="Give each node some layers, or a slice of all. Default: the quicker."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Load a model, or change a loaded one's pin or TTL."""
+    """Load a model, or change a loaded one's pin, TTL or mode."""
     body = {"model": model, "pin": pin, "ttl": checked_ttl(ttl), "min_nodes": min_nodes}
-    placed = _await(node, "Loading", "/v1/cluster/load", body)
+    placed = _await(node, "Loading", "/v1/cluster/load", body | {"mode": mode})
     if as_json:
         say_json(placed)
     else:

@@ -77,6 +77,9 @@ def start(
     trust_remote_code: Annotated[
         bool, option("--trust-remote-code", "Run code in local models' folders.")
     ] = False,
+    allow_tensor_parallel: Annotated[
+        bool, option("--allow-tensor-parallel", "Offer tensor mode, which is not encrypted.")
+    ] = False,
     no_wire: Annotated[
         bool, option("--no-wire", "On Metal, let macOS page weights out. Slower.")
     ] = False,
@@ -116,6 +119,7 @@ def start(
             kv_bits=kv_bits,
             disk_cache=parse_disk_cache(disk_cache),
             trust_remote_code=trust_remote_code,
+            allow_tensor_parallel=allow_tensor_parallel,
             wire=not no_wire,
             ttl=checked_ttl(ttl),
             download=not no_download,

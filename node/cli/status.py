@@ -54,6 +54,9 @@ def state_of(placement: dict[str, Any]) -> str:
 
 def layers_of(placement: dict[str, Any], cluster: dict[str, Any]) -> str:
     names = {member["id"]: member["name"] for member in cluster["nodes"]}
+    if placement["mode"] == "tensor":
+        ranks = " + ".join(names.get(stage["node"], stage["node"]) for stage in placement["stages"])
+        return f"all, divided among {ranks} ({placement['backend']})"
     return ", ".join(
         f"{names.get(stage['node'], stage['node'])} {stage['layers'][0]}-{stage['layers'][1] - 1}"
         for stage in placement["stages"]

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from inference.failure import Failure, Kind
+from inference.group import Mode
 from inference.spec import PipelineSpec
 from inference.tasks import within
 from node.cluster.messages import Condition
@@ -54,6 +55,8 @@ class Failover:
                 if failure.kind is not Kind.LOST:
                     raise
                 loss = failure
+            # A group that fails twice at one point may be the cause, so a pipeline takes over.
+            mode = "pipeline" if spec.group and progress() == reached else spec.asked_mode
             if progress() > reached:  # Losses count from the last progress.
                 reached, deadline, crashed = progress(), clock() + RETURN_SECONDS, set[str]()
             else:
@@ -64,20 +67,20 @@ class Failover:
             if len(crashed) > 1:
                 message = f"Nodes were lost twice at the same point of this request. {loss}"
                 raise Failure(Kind.UNAVAILABLE, f"{message} It is not tried again.", code=loss.code)
-            spec = await self._next_pipeline(spec, loss, deadline)
+            spec = await self._next_pipeline(spec, mode, loss, deadline)
 
     async def _until_gone(self, spec: PipelineSpec) -> None:
         view = self._view
         await view.until(lambda: (p := view.serving(spec.model)) is None or p.spec.id != spec.id)
 
     async def _next_pipeline(
-        self, old: PipelineSpec, loss: Failure, deadline: float
+        self, old: PipelineSpec, mode: Mode | None, loss: Failure, deadline: float
     ) -> PipelineSpec:
         view, clock, why = self._view, asyncio.get_running_loop().time, ""
         while clock() < deadline:
             members = view.own.reaches
             try:
-                spec = await self._placer.pipeline(old.model, old.min_nodes)
+                spec = await self._placer.pipeline(old.model, old.min_nodes, mode)
             except Failure as failure:
                 lacks = failure.kind in (
                     Kind.LOST,

@@ -10,6 +10,7 @@ from typing import TypeVar
 from inference.backend.gateway import Backend
 from inference.failure import Failure, Kind
 from inference.kinds import ModelKind, kind_of
+from inference.share import Share
 from inference.spec import Dtype, ModelProfile, PipelineSpec, Shard
 from inference.tasks import together
 from inference.text.card import read_card
@@ -59,6 +60,7 @@ class Library:
         self._texts = Memo[TextModel](TOKENIZERS_KEPT)
         self._summaries = Memo[Summary](DESCRIPTIONS_KEPT)
         self._profiles = Memo[ModelProfile](DESCRIPTIONS_KEPT)
+        self._shares = Memo[Share | str](DESCRIPTIONS_KEPT)
         self._pulling = SingleFlight[int]()
 
     async def run(self) -> None:
@@ -122,6 +124,20 @@ class Library:
         else:
             profile = await self._on_disk(whole_profile, folder, holding.names, dtype)
         return Described(fingerprint, dtype, profile, kind)
+
+    async def share(self, model: str, described: Described, size: int) -> Share | str:
+        """Each rank's in a tensor-parallel group of `size`, or why the model does not divide."""
+
+        def job(folder: Path) -> Share | str:
+            from inference.backend.ranks import share_of
+
+            trust = self._config.trust_remote_code
+            return share_of(folder, described.dtype, size, trust_remote_code=trust)
+
+        async def probe() -> Share | str:
+            return await self._backend.executor.run(job, await self.header_folder(model))
+
+        return await self._shares.get((model, described.dtype, size), described.fingerprint, probe)
 
     async def header_folder(self, model: str) -> Path:
         """A folder with the small files and safetensors headers. Weights may read as zeros."""

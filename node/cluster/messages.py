@@ -8,6 +8,7 @@ from pydantic import Field
 
 from inference.activity import Activity
 from inference.events import Progress
+from inference.group import Mode
 from inference.jobs import Job, JobResult
 from inference.operations import Block
 from inference.request import Journal
@@ -66,6 +67,7 @@ class NodeState:
     dtype: Dtype | None = None
     kv_bits: KvBits | None = None
     default_model: str | None = None
+    allows_tensor: bool = False
     inventory: Inventory = field(default_factory=Inventory)
     reaches: tuple[str, ...] = ()  # The peers that answer it.
     condition: Condition = Condition.WELL
@@ -77,6 +79,10 @@ class NodeState:
     rtt_ms: dict[str, float] = field(default_factory=dict)
 
     @property
+    def device_id(self) -> str:
+        return self.id if self.device.kind == "cpu" else self.machine
+
+    @property
     def takes_work(self) -> bool:
         return self.condition not in (Condition.LEAVING, Condition.STUCK)
 
@@ -86,6 +92,15 @@ class PlaceModel:
     model: str
     min_nodes: int | None = None
     afresh: bool = False  # Try even if the last load failed.
+    mode: Mode | None = None
+
+    @property
+    def insists_on(self) -> Mode | None:
+        """A client's mode. That of a replay is only a wish."""
+        return self.mode if self.afresh else None
+
+    def accepts(self, spec: PipelineSpec) -> bool:
+        return self.insists_on in (None, spec.mode)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from node.cluster.messages import Condition, Generate, Phase, Placement, Shed
 from node.cluster.pool import PipelineRoom, Pool
 from node.cluster.stages import HeldStage, Stages, lease_refused, pipeline_gone, release_everywhere
 from node.cluster.tenancy import Tenancy
+from node.tensor.leading import form_group
 
 log = logging.getLogger(__name__)
 
@@ -126,6 +127,10 @@ class Pipeline:
         rpc, spec = self._host.stages.rpc, self.spec
         await together(*(rpc.call(node, messages.LOAD, spec.id) for node in spec.nodes))
         loops = [self._run_engine(self._stage.shard)] if self._stage.shard else []
+        if rank := self._stage.rank:
+            room, archive = PipelineRoom(spec, self._host.pool), self._host.stages.archives.of(spec)
+            self._engine = await form_group(spec, rank, rpc, room, archive)
+            loops = [self._engine.run()]
         await together(*loops, self._open())
 
     async def _run_engine(self, shard: LoadedShard) -> None:
@@ -159,7 +164,8 @@ class Pipeline:
         self.tenancy.rest()
         self._ready.set()
         parts = (f"{view.name_of(s.node)!r} [{s.start}, {s.stop})" for s in self.spec.stages)
-        log.info("%r is ready, with layers on %s", self.spec.model, ", ".join(parts))
+        held = "slices of layers" if self.spec.group else "layers"
+        log.info("%r is ready, with %s on %s", self.spec.model, held, ", ".join(parts))
         await self._relieve_memory()
 
     async def _relieve_memory(self) -> None:

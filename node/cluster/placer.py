@@ -1,9 +1,12 @@
 """Finds or makes a model's pipeline. One node plans for each model, so only one copy loads."""
 
 import asyncio
+import logging
 from contextlib import suppress
+from dataclasses import replace
 
 from inference.failure import Failure, Kind
+from inference.group import Mode
 from inference.spec import PipelineSpec
 from inference.tasks import together
 from node.cluster import messages
@@ -16,6 +19,8 @@ from node.cluster.stages import release_everywhere
 from node.policy.eviction import Tenant
 from node.policy.health import is_allocation_failure
 from node.policy.placement import placer_of
+
+log = logging.getLogger(__name__)
 
 ATTEMPTS = 5
 RETRY_SECONDS = 0.2
@@ -39,13 +44,18 @@ class Placer:
         return placer_of(model, self._view.workers() or [self._view.own.id])
 
     async def pipeline(
-        self, model: str, min_nodes: int | None = None, *, afresh: bool = False
+        self,
+        model: str,
+        min_nodes: int | None = None,
+        mode: Mode | None = None,
+        *,
+        afresh: bool = False,
     ) -> PipelineSpec:
         """A ready pipeline of `model`, placed now if there is none."""
-        ask, attempt = PlaceModel(model, min_nodes, afresh), 1
+        ask, attempt = PlaceModel(model, min_nodes, afresh, mode), 1
         while True:
             serving = self._view.serving(model)
-            if serving and serving.phase is Phase.READY:
+            if serving and serving.phase is Phase.READY and ask.accepts(serving.spec):
                 return serving.spec
             try:
                 return await self._rpc.call(self._placer_for(model), messages.PLACE, ask)
@@ -77,10 +87,19 @@ class Placer:
             await self._placing.run(old.model, lambda: self._move(old))
 
     async def _answer(self, ask: PlaceModel) -> PipelineSpec:
-        return await self._placing.run(ask.model, lambda: self._place_unless_hopeless(ask))
+        """The placing that this joins may be for another mode, and then it goes again."""
+        while True:
+            try:
+                spec = await self._placing.run(ask.model, lambda: self._place_unless_hopeless(ask))
+            except Failure as failure:
+                if failure.param != "mode" or ask.insists_on == "tensor":
+                    raise
+            else:
+                if ask.accepts(spec):
+                    return spec
 
     async def _place_unless_hopeless(self, ask: PlaceModel) -> PipelineSpec:
-        if adopted := await self._adopt(ask.model):
+        if (adopted := await self._adopt(ask.model)) and ask.accepts(adopted):
             return adopted
         revision = await self._library.revision(ask.model)
         failed = self._failed.get(ask.model)
@@ -94,17 +113,27 @@ class Placer:
                 message = f"A node ran out of memory while loading {ask.model!r}. {failure}"
                 raise Failure(Kind.UNAVAILABLE, message, code="out_of_memory") from failure
             # The model's own fault, unlike a lack of room or a lost peer.
-            if failure.kind in (Kind.INVALID, Kind.INTERNAL):
+            if failure.kind in (Kind.INVALID, Kind.INTERNAL) and not ask.insists_on:
                 self._failed[ask.model] = revision, Failure(**vars(failure))
                 self._failed = dict(list(self._failed.items())[-FAILURES_REMEMBERED:])
             raise
 
     async def _place(self, ask: PlaceModel) -> PipelineSpec:
         described = await self._library.describe(ask.model)
-        if adopted := await self._adopt(ask.model):  # Describing it may have taken long.
+        adopted = await self._adopt(ask.model)  # Describing it may have taken long.
+        if adopted and ask.accepts(adopted):
             return adopted
-        proposal = await self._planner.propose(ask.model, described, ask.min_nodes)
-        return await self._start(proposal.spec, proposal.victims)
+        proposal = await self._planner.propose(ask, described)
+        if adopted:  # Only now, so that a refusal leaves it loaded.
+            await self.unload(ask.model)
+        try:
+            return await self._start(proposal.spec, proposal.victims)
+        except Failure as failure:
+            blameless = failure.code in ("model_unloaded", "lease_refused")
+            if blameless or ask.insists_on or not proposal.spec.group:
+                raise
+            log.warning("%r will be a pipeline, since its group failed: %s", ask.model, failure)
+        return await self._place(replace(ask, mode="pipeline"))
 
     async def _move(self, old: PipelineSpec) -> PipelineSpec:
         described = await self._library.describe(old.model)

@@ -23,6 +23,7 @@ from node.cluster.stages import Stages
 from node.cluster.view import ClusterView
 from node.cluster.vitals import Vitals
 from node.config import Config
+from node.tensor.offers import serve_offers
 
 DRAIN_SECONDS = 30.0
 SPILL_SECONDS = 1.0
@@ -45,6 +46,7 @@ class Services:
         self.placer = Placer(self.pool, self.library, self.planner)
         self.ingress = Ingress(self.pool, self.library, self.naming, self.placer)
         self._vitals = Vitals(self.stages, self.heads, backend)
+        serve_offers(view, self.rpc)
 
     async def run(self) -> None:
         await together(

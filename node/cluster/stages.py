@@ -3,17 +3,19 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from pathlib import Path
 
 from inference.backend.gateway import Backend
 from inference.backend.resident import Resident
 from inference.failure import Failure, Kind
 from inference.jobs import LoadedWorker
 from inference.prefixes.disk import Disk
+from inference.prefixes.stock import Stock
 from inference.shards import SpillingShard
-from inference.spec import PipelineSpec, Shard
+from inference.spec import MemoryUse, PipelineSpec, Shard
 from inference.stage import run_stage
 from inference.step import Packet
-from inference.tasks import Mailbox, race, within
+from inference.tasks import Mailbox, race, together, within
 from node.cluster import messages
 from node.cluster.archive import Archives
 from node.cluster.library import Library
@@ -24,6 +26,9 @@ from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.config import format_size
 from node.policy.ledger import Ledger
+from node.tensor.leading import serve_ranks
+from node.tensor.orders import Orders
+from node.tensor.rank import Rank
 
 LEASE_SECONDS = 10.0
 SPARE_SECONDS = 10.0
@@ -44,6 +49,8 @@ class HeldStage:
         self.weights = spec.footprints[self._index].weights
         self.shard: SpillingShard | None = None
         self.worker: LoadedWorker | None = None
+        self.rank: Rank | None = None
+        self.stock: Stock | None = None
         self.outbox = Mailbox[Packet]()
         self.is_spare = False
         self._wanted, self._loaded = asyncio.Event(), asyncio.Event()
@@ -52,7 +59,8 @@ class HeldStage:
 
     def lease(self, size: int, prefixes: int) -> Lease:
         spec, stage = self.spec, self.spec.stages[self._index]
-        layers, loaded = (stage.start, stage.stop), self.resident.size
+        layers = stage.start, stage.stop
+        loaded = self.rank.report.loaded if self.rank else self.resident.size
         return Lease(
             spec.id, spec.model, size, layers, self.weights, loaded, self.is_spare, prefixes
         )
@@ -83,17 +91,43 @@ class HeldStage:
             stage = spec.stages[self._index]
             shard = Shard(stage.start, stage.stop, spec.dtype, spec.kv_bits)
             folder = await library.shard_folder(spec, shard)
-            self.shard = await backend.load(folder, shard, self.resident, self._owner.archives.disk)
+            if spec.group:
+                await self._keep_rank(folder, shard)
+                return
+            archives = self._owner.archives
+            self.shard = await backend.load(folder, shard, self.resident, archives.disk)
+            self.stock = Stock(self.shard, backend.executor, archives.disk, archives)
         else:
             folder = await library.whole_folder(spec.model)
             self.worker = await backend.load_worker(folder, spec.kind, spec.dtype)
         await self._owner.limit_memory()
         self._loaded.set()
-        if self.shard:
-            await race(
-                self._pass_steps(self.shard), self._owner.archives.spill_for_ever(self.shard)
-            )
+        if self.shard and self.stock:
+            await race(self._pass_steps(self.shard), self.stock.spill_for_ever())
         await asyncio.Future()
+
+    async def _keep_rank(self, folder: Path, shard: Shard) -> None:
+        """It counts as loaded once it can join its group, which the head then has it do."""
+
+        async def prepare() -> None:
+            await rank.prepare()
+            self._loaded.set()
+
+        owner, disk = self._owner, self._owner.archives.disk
+        orders = Orders(
+            self.spec,
+            self._index,
+            shard,
+            str(folder.absolute()),
+            owner.view.own.budget,
+            self.weights if owner.wire else 0,
+            owner.backend.trusts,
+            (str(disk.folder.absolute()), disk.limit) if disk else None,
+        )
+        self.rank = rank = Rank(orders)
+        await rank.start(owner.archives)
+        self.stock = rank.stock
+        await together(rank.supervise(), prepare())
 
     async def _pass_steps(self, shard: SpillingShard) -> None:
         if self._index > 0:
@@ -116,7 +150,9 @@ class HeldStage:
     async def _clean_up(self, reason: Failure) -> None:
         owner = self._owner
         self.outbox.close(reason)
-        loaded, self.shard, self.worker = self.shard or self.worker, None, None
+        loaded, self.shard, self.worker, self.stock = self.shard or self.worker, None, None, None
+        if self.rank:
+            await self.rank.stop(reason)
         if loaded and reason.kind is Kind.LOST and not self._evicted.is_set():
             await owner.backend.unload(loaded)
             loaded, self.is_spare = None, True
@@ -142,11 +178,12 @@ class Stages:
         wire: bool,
     ) -> None:
         self.view, self.rpc, self.backend, self.library = view, rpc, backend, library
-        self._wire = wire
+        self.wire = wire
         self._ledger = Ledger(view.own.budget)
         self._held: dict[str, HeldStage] = {}
         self.prefixes = PrefixLeases(view, rpc, self._ledger, lambda: self.publish(urgent=False))
-        self.archives = Archives(view, rpc, backend.executor, disk, lambda p: self.get(p).shard)
+        self.archives = Archives(view, rpc, disk, lambda pipeline: self.get(pipeline).stock)
+        serve_ranks(rpc, self._rank_of)
         rpc.serve(messages.RESERVE, self._reserve)
         rpc.serve(messages.RESIZE, self._resize)
         rpc.serve(messages.LOAD, lambda pipeline: self.get(pipeline).load())
@@ -155,7 +192,11 @@ class Stages:
 
     @property
     def sequences(self) -> int:
-        return sum(stage.shard.sequences for stage in self._held.values() if stage.shard)
+        own = sum(stage.shard.sequences for stage in self._held.values() if stage.shard)
+        return own + sum(rank.report.sequences for rank in self._ranks())
+
+    def ranks_memory(self) -> list[MemoryUse]:
+        return [rank.report.memory for rank in self._ranks()]
 
     def get(self, pipeline: str) -> HeldStage:
         if pipeline not in self._held:
@@ -177,21 +218,33 @@ class Stages:
     async def spill(self) -> None:
         """Write the kept prefixes that are not yet on disk."""
         for stage in list(self._held.values()):
-            if stage.shard:
-                await self.archives.spill(stage.shard)
+            if stage.shard and stage.stock:  # A rank does so as it ends.
+                await stage.stock.spill()
 
     async def limit_memory(self) -> None:
-        wired = sum(stage.weights for stage in self._held.values()) if self._wire else 0
-        await self.backend.limit_memory(self._ledger.budget, wired)
+        own = sum(stage.weights for stage in self._held.values() if not stage.spec.group)
+        await self.backend.limit_memory(self._ledger.budget, own if self.wire else 0)
+
+    def _ranks(self) -> list[Rank]:
+        return [stage.rank for stage in self._held.values() if stage.rank]
+
+    def _rank_of(self, pipeline: str) -> Rank:
+        stage = self.get(pipeline)
+        if not (stage.rank and stage.stock):
+            raise pipeline_gone()
+        return stage.rank
 
     async def _reserve(self, ask: Reserve) -> None:
         spec, resident = ask.spec, Resident()
         if not self.view.own.takes_work or self.view.own.id not in spec.nodes:
             raise self.view.lost(self.view.own.id)
+        if spec.group and not self.view.own.allows_tensor:
+            raise lease_refused(f"{self.view.own.name!r} does not allow tensor mode.")
         for old in [stage for stage in self._held.values() if stage.spec.model == spec.model]:
             if old.life.reason:
                 await old.release(keep_weights=True)
-                if (old.spec.fingerprint, old.spec.dtype) == (spec.fingerprint, spec.dtype):
+                same = (old.spec.fingerprint, old.spec.dtype) == (spec.fingerprint, spec.dtype)
+                if same and not spec.group:
                     resident, old.resident = old.resident, resident
                 await old.release(keep_weights=False)
         await self._grant(ask)

@@ -8,6 +8,7 @@ import time
 import psutil
 
 from inference.backend.gateway import Backend
+from inference.spec import MemoryUse
 from inference.tasks import together, within
 from node.cluster.heads import Heads
 from node.cluster.messages import Condition
@@ -47,7 +48,9 @@ class Vitals:
 
     async def _ask_executor(self) -> None:
         while True:
-            self._view.update(urgent=False, memory=await self._backend.memory_use())
+            uses = [await self._backend.memory_use(), *self._stages.ranks_memory()]
+            memory = MemoryUse(sum(use.active for use in uses), sum(use.peak for use in uses))
+            self._view.update(urgent=False, memory=memory)
             await asyncio.sleep(REPORT_SECONDS)
 
     def _condition(self) -> Condition:

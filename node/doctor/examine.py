@@ -10,6 +10,7 @@ from node.client import find_node
 from node.config import DEFAULT_PORT, UsageError, usable_addresses
 from node.doctor import machine, network
 from node.doctor.finding import Finding, ok, warning
+from node.doctor.rdma import rdma
 from node.home import stored_key
 from node.macos import Mac
 from node.running import running_nodes
@@ -52,3 +53,6 @@ def examine(
     yield from machine.disk(home)
     yield from machine.memory()
     yield from machine.gpu_memory(mac) if mac else machine.blas()
+    if mac:
+        members = cluster["nodes"] if cluster else ()
+        yield from rdma(mac, any(node["allows_tensor"] for node in members if node["id"] in own))

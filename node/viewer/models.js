@@ -8,6 +8,20 @@ const STALE_MS = 60_000; // Folders come and go without a change to the cluster.
 const UNFINISHED_MS = 4000; // The node lists a model before it knows its fit.
 const ACTIONS = {
   load: { label: "Load", doing: "loading", path: "v1/cluster/load" },
+  tensor: {
+    label: "Tensor mode",
+    doing: "loading",
+    path: "v1/cluster/load",
+    body: { mode: "tensor" },
+    title: "Divide every layer among the nodes: quicker on a fast link",
+  },
+  pipeline: {
+    label: "Pipeline mode",
+    doing: "loading",
+    path: "v1/cluster/load",
+    body: { mode: "pipeline" },
+    title: "Give each node whole layers",
+  },
   unload: { label: "Unload", doing: "unloading", path: "v1/cluster/unload" },
   force: { label: "Unload now", doing: "unloading", path: "v1/cluster/unload", body: { force: true } },
   pin: { label: "Pin", path: "v1/cluster/load", body: { pin: true }, title: "Keep it loaded, even when idle" },
@@ -104,10 +118,17 @@ function draw() {
   listener(models.filter((model) => model.placement || (model.listed && !model.error)));
 }
 
-function actionsFor({ placement, listed }) {
-  if (!placement) return listed ? ["load", "download", "remove"] : [];
+function otherModes({ placement, kind }) {
+  if (placement?.mode === "tensor") return ["pipeline"];
+  return kind === "text" && cluster.nodes.filter((node) => node.allows_tensor).length > 1 ? ["tensor"] : [];
+}
+
+function actionsFor(model) {
+  const { placement, listed } = model;
+  if (!placement) return listed ? ["load", ...otherModes(model), "download", "remove"] : [];
   if (placement.state === "draining") return ["force"];
-  return placement.state === "ready" ? ["unload", placement.pinned ? "unpin" : "pin", "download"] : ["unload"];
+  if (placement.state !== "ready") return ["unload"];
+  return ["unload", placement.pinned ? "unpin" : "pin", ...otherModes(model), "download"];
 }
 
 function buttons(names, model) {
@@ -125,7 +146,8 @@ function buttons(names, model) {
 }
 
 function whereabouts({ placement, fits, nodes, error }) {
-  if (placement) return `on ${placement.stages.map((stage) => nameOf(cluster, stage.node)).join(" → ")}`;
+  const names = placement?.stages.map((stage) => nameOf(cluster, stage.node));
+  if (placement) return `on ${names.join(placement.mode === "tensor" ? " + " : " → ")}`;
   if (error) return error;
   if (fits === false) return "does not fit: add a node, or raise --memory";
   return nodes?.length && `would fit on ${nodes.join(" + ")}`;
@@ -138,6 +160,7 @@ function row(model) {
   return h("li.model", { key: id, style: placement && colour(cluster, placement) },
     h("div.about", {},
       h("p.dot", {}, h("strong", {}, id), state && h("span.tag", { class: state }, state),
+        placement?.mode === "tensor" && h("span.tag", { title: `MLX's ${placement.backend} back end` }, "tensor"),
         placement?.pinned && h("span.tag", {}, "pinned")),
       h("p.muted", {}, dotted(kind, size && bytes(size), context && `${context.toLocaleString("en")} tokens`, whereabouts(model))),
       aliases.length > 0 && h("p.muted", {}, `Also called ${aliases.join(", ")}`),

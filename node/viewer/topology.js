@@ -65,8 +65,9 @@ function card(node, { row, column }, chosen) {
       const stage = placement.stages.find((stage) => stage.node === node.id);
       if (!stage) return null;
       const head = stage === placement.stages[0] && placement.stages.length > 1;
+      const slice = placement.mode === "tensor" ? `1/${placement.stages.length} of ` : "";
       return h("span.stage", { style: colour(cluster, placement), title: placement.model },
-        layers(stage.layers), head && h("span.head", {}, " head"));
+        slice + layers(stage.layers), head && h("span.head", {}, " head"));
     }),
   );
 }

@@ -2,11 +2,11 @@
 
 import math
 from itertools import pairwise
-from typing import Literal
 
 from aiohttp import web
 from pydantic import Field
 
+from inference.group import Mode
 from node.api.http import SERVICES, read_json
 from node.cluster.messages import NodeState, Phase, Placement
 from node.cluster.progress import progress_of
@@ -27,7 +27,7 @@ class LoadBody(Body):
     min_nodes: int | None = Field(None, ge=1, lt=2**31)
     pin: bool | None = None
     ttl: float | None = Field(None, ge=0)
-    mode: Literal["pipeline"] = "pipeline"
+    mode: Mode | None = None
 
 
 @routes.get("/health")
@@ -46,7 +46,7 @@ async def load(request: web.Request) -> web.Response:
     model, view = services.naming.resolve(body.model), services.view
     if body.pin is False:
         await _pin(services, model, False)
-    spec = await services.placer.pipeline(model, body.min_nodes, afresh=True)
+    spec = await services.placer.pipeline(model, body.min_nodes, body.mode, afresh=True)
     if body.pin:
         await _pin(services, model, True)
     if body.ttl is not None:
@@ -99,6 +99,7 @@ def _node(node: NodeState) -> Json:
         "device": {"kind": node.device.kind, "name": node.device.name},
         "memory": {"budget": node.budget, **leased, **vars(node.memory)},
         "sequences": node.sequences,
+        "allows_tensor": node.allows_tensor,
         "transfers": [vars(transfer) for transfer in node.inventory.transfers],
     }
 
@@ -109,7 +110,7 @@ def _placement(placement: Placement, nodes: dict[str, NodeState]) -> Json:
         "id": spec.id,
         "model": spec.model,
         "state": placement.phase,
-        "mode": "pipeline",
+        "mode": spec.mode,
         "pinned": placement.pinned,
         "ttl": None if placement.ttl == math.inf else placement.ttl,
         "stages": [{"node": s.node, "layers": [s.start, s.stop]} for s in spec.stages],
@@ -117,6 +118,8 @@ def _placement(placement: Placement, nodes: dict[str, NodeState]) -> Json:
         "kv_bits": spec.kv_bits,
         "activity": _activity(placement, nodes),
     }
+    if spec.group:
+        described["backend"] = spec.group.backend
     if placement.phase is Phase.LOADING:
         described["progress"] = vars(progress_of(placement, nodes.values()))
     return described | ({"why_whole": spec.why_whole} if spec.why_whole else {})

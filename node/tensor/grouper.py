@@ -1,0 +1,84 @@
+"""Gathers what planning a group needs, and says why there can be none."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from inference.failure import Failure, Kind
+from inference.kinds import ModelKind
+from inference.share import Share
+from inference.spec import KvBits, ModelProfile, PipelineSpec, PrefixCosts
+from node.cluster.library import Described, Library
+from node.cluster.measures import Planner
+from node.cluster.pool import Pool
+from node.config import format_size
+from node.policy.admission import footprint
+from node.policy.eviction import Rooms
+from node.policy.groups import MAX_RANKS, Offer, lease_of, plan_group, wins, wire
+from node.policy.placement import Plan
+from node.tensor.offers import OFFER
+
+NO_GROUP = "tensor_mode_unavailable"
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The groups that one model could have at one moment. Safe to use off the event loop."""
+
+    model: str
+    whole: ModelProfile
+    shares: dict[int, Share]  # By number of ranks.
+    offers: dict[str, Offer]
+
+    def plan(self, measured: Planner, rooms: Rooms, min_nodes: int = 1) -> Plan | None:
+        nodes = [replace(c, room=rooms[c.id]) for c in measured.candidates if c.id in rooms]
+        return plan_group(self.shares, nodes, self.offers, measured.links, min_nodes)
+
+    def beating(
+        self, pipeline: Plan, measured: Planner, rooms: Rooms, min_nodes: int
+    ) -> Plan | None:
+        group = self.plan(measured, rooms, min_nodes)
+        return group if group and wins(group, self.shares[len(group.stages)], pipeline) else None
+
+    def applied_to(self, spec: PipelineSpec, config: Mapping[str, Any]) -> PipelineSpec:
+        """Turn a spec with the stages of one of these plans into a group's."""
+        profile = self.shares[len(spec.stages)].profile
+        part = PrefixCosts.of(profile.layers).share_of(PrefixCosts.of(self.whole.layers))
+        each = replace(footprint(profile, spec.stages[0], config), prefix_share=part)
+        group, footprints = wire(spec.nodes, self.offers), (each,) * len(spec.stages)
+        return replace(spec, group=group, footprints=footprints, why_whole=None)
+
+    def check(self, measured: Planner, budgets: Rooms) -> None:
+        """Raise if no group could form even on empty nodes."""
+        if self.plan(measured, budgets):
+            return
+        if not self.plan(measured, dict.fromkeys(budgets, 2**62)):
+            raise _refusal(self.model, "no nodes with one kind of device reach each other by IPv4")
+        needs = (f"{format_size(lease_of(s))} on each of {n} nodes" for n, s in self.shares.items())
+        message = f"In tensor mode {self.model!r} needs {' or '.join(needs)}. Raise --memory."
+        raise Failure(Kind.CANNOT_FIT, message, "mode", "insufficient_memory")
+
+
+async def find_groups(
+    pool: Pool, library: Library, model: str, described: Described, kv_bits: KvBits | None
+) -> Groups:
+    nodes = tuple(node for node in pool.view.workers() if pool.view.nodes[node].allows_tensor)
+    if len(nodes) < 2:
+        why = f"it takes two nodes started with --allow-tensor-parallel, and finds {len(nodes)}"
+        raise _refusal(model, why)
+    if described.kind is not ModelKind.TEXT:
+        raise _refusal(model, f"only text models can, and its kind is {described.kind}")
+    sizes = range(2, min(len(nodes), MAX_RANKS) + 1)
+    answers = {size: await library.share(model, described, size) for size in sizes}
+    shares = {n: share.packed(kv_bits) for n, share in answers.items() if isinstance(share, Share)}
+    if not shares:
+        raise _refusal(model, "; ".join(dict.fromkeys(map(str, answers.values()))))
+    asking = (pool.rpc.call(node, OFFER, nodes) for node in nodes)
+    replies = zip(nodes, await asyncio.gather(*asking, return_exceptions=True), strict=True)
+    offers = {node: offer for node, offer in replies if isinstance(offer, Offer)}
+    return Groups(model, described.profile.packed(kv_bits), shares, offers)
+
+
+def _refusal(model: str, why: str) -> Failure:
+    return Failure(Kind.INVALID, f"{model!r} cannot run in tensor mode: {why}.", "mode", NO_GROUP)
