@@ -18,6 +18,8 @@ class Activity:
     network: float = 0.0  # Seconds, over all crossings: clocks differ, so only the sum is known.
     prompt_tokens: int = 0  # Since loading.
     cached_tokens: int = 0  # Of those.
+    drafted_tokens: int = 0  # Since loading.
+    accepted_tokens: int = 0  # Of those.
 
 
 class Meter:

@@ -6,10 +6,14 @@ import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import replace
 
 from inference.activity import Activity, Meter
 from inference.admission import Admission, Room
 from inference.backend import Executor
+from inference.drafting.drafter import Drafter
+from inference.drafting.policy import Policy
+from inference.drafting.speculator import Speculator
 from inference.events import Finish, Progress, Token
 from inference.failure import Failure, Kind
 from inference.prefixes.keeper import Archive, Keeper
@@ -26,7 +30,7 @@ class Engine:
     """Sends steps out through `send`, and is given each back, in order, through `receive`.
 
     Without `send` it is a ring of one stage; without `room`, memory has no limit; without
-    `archive`, prefixes are kept in memory alone.
+    `archive`, prefixes are kept in memory alone; without `drafter`, nothing is guessed.
     """
 
     def __init__(
@@ -37,6 +41,8 @@ class Engine:
         send: Callable[[Packet], None] | None = None,
         room: Room | None = None,
         archive: Archive | None = None,
+        drafter: Drafter | None = None,
+        policy: Policy | None = None,
     ) -> None:
         self._shard, self._executor = shard, executor
         self._send = send or self.receive
@@ -50,6 +56,10 @@ class Engine:
         scheduler, wake = self._scheduler, self._wake.set
         self._admission = Admission(scheduler, pace, room, wake, self._admitted.put, self._remove)
         self._keeper = Keeper(shard.prefix_costs, pace, scheduler, wake, room, archive)
+        trims, has_room = shard.prefix_costs.trims, self._keeper.has_room
+        self._speculator = Speculator(
+            scheduler, drafter, policy or Policy(), trims=trims, has_room=has_room
+        )
         self._meter = Meter()
         self._failure: Failure | None = None
 
@@ -88,8 +98,9 @@ class Engine:
         await self._keeper.shed(fraction, spill=spill)
 
     def activity(self) -> Activity:
-        admission = self._admission
-        return self._meter.read(len(admission.running), len(admission.waiting), time.perf_counter())
+        admission, guessed, now = self._admission, self._speculator, time.perf_counter()
+        activity = self._meter.read(len(admission.running), len(admission.waiting), now)
+        return replace(activity, drafted_tokens=guessed.drafted, accepted_tokens=guessed.accepted)
 
     def stop_newest(self, failure: Failure) -> None:
         if self._admission.running:
@@ -131,7 +142,7 @@ class Engine:
         while True:
             self._wake.clear()
             unread = await self._land(self._returned.popleft()) if self._returned else None
-            step = scheduler.next_step()
+            step = await self._speculator.next_step() or scheduler.next_step()
             if unread and not (step and step.work is Work.DECODE):
                 await self._record(unread, self._executor.submit(self._shard.read, unread))
                 unread = None
@@ -145,9 +156,11 @@ class Engine:
     async def _land(self, packet: Packet) -> Step | None:
         """Return the step if its tokens can wait until the next one is under way."""
         step, submit = packet.step, self._executor.submit
-        submit(self._shard.finish, packet)
+        is_void = self._speculator.is_void(step)
+        submit(self._shard.finish, replace(packet, hidden=b"") if is_void else packet)
         mid_reply = all(s.has_begun_reply for s in self._scheduler.sequences(step))
         can_wait = step.work is Work.DECODE and mid_reply and not packet.error
+        can_wait = can_wait and not self._speculator.needs_token()
         if not can_wait:
             await self._record(step, submit(self._shard.read, step))
         self._scheduler.land(step)
@@ -177,19 +190,22 @@ class Engine:
             self._keeper.forget()  # The stages may no longer agree on what they keep.
             return
         for row, tokens in zip(step.rows, results, strict=True):
-            if row.sequence in self._readers:
+            if tokens and row.sequence in self._readers:
                 self._deliver(row.sequence, step.work, tuple(tokens))
+        if any(results):
+            await self._speculator.observe()
 
     def _deliver(self, sequence_id: int, work: Work, tokens: tuple[Token, ...]) -> None:
+        sequence, mailbox = self._readers[sequence_id]
+        if work is not Work.SCORE:
+            tokens = self._speculator.judge(sequence, sequence.until_end(tokens))
         if any(math.isnan(token.logprob) for token in tokens):
             message = "The model computed NaN. Its weights are damaged, or need a wider --dtype."
             self._remove(sequence_id, Failure(Kind.INTERNAL, message))
             return
-        sequence, mailbox = self._readers[sequence_id]
         progress = sequence.record(work, tokens)
         self._meter.tokens += len(progress.tokens)
-        if tokens:
-            mailbox.put(progress)
+        mailbox.put(progress)
         if progress.finish:
             self._remove(sequence_id)
 
@@ -198,6 +214,7 @@ class Engine:
             sequence, mailbox = reader
             if failure:
                 mailbox.close(failure)
+            self._speculator.leave(sequence, is_sound=not failure)
             self._keeper.leave(sequence, is_sound=not failure)
             self._admission.remove(sequence)
             self._wake.set()

@@ -42,4 +42,12 @@ class Drop:
     spill: bool  # Whether those not yet on disk are written first.
 
 
-Operation = Keep | Fork | Drop
+@dataclass(frozen=True)
+class Rewind:
+    """Take back the positions of a sequence from `length` on, which held wrong guesses."""
+
+    sequence: int
+    length: int
+
+
+Operation = Keep | Fork | Drop | Rewind

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
+from inference.drafting.drafter import DraftingShard
 from inference.events import Token
 from inference.failure import Failure
 from inference.operations import Block
@@ -53,8 +54,8 @@ class LoadedShard(Protocol):
     def close(self) -> None: ...
 
 
-class SpillingShard(LoadedShard, Protocol):
-    """What the disk tier asks besides."""
+class SpillingShard(LoadedShard, DraftingShard, Protocol):
+    """What the disk tier and a draft model ask besides."""
 
     def slots_in(self, block: Block) -> list[int]:
         """Those of which this stage needs a piece. This alone may be called on any thread."""

@@ -11,6 +11,7 @@ class Work(StrEnum):
     PREFILL = "prefill"  # Fills caches; no hidden state returns to the head.
     SCORE = "score"  # A prefill whose logprobs are wanted.
     DECODE = "decode"  # One token of each row, from which the next is sampled.
+    VERIFY = "verify"  # One row that may end in guesses. A token is sampled after each.
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Row:
     start: int  # Absolute position. Each stage checks it against its cache.
     # Empty for "the token last sampled", which is still on the device.
     tokens: Tokens = ()
+    known: int = 0  # The sequence's length so far. Tokens at later positions are guesses.
 
 
 @dataclass(frozen=True)

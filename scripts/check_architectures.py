@@ -3,7 +3,8 @@
     python -m scripts.check_architectures CONFIGS.json [NAME ...]
 
 The file maps names to config.json bodies. Each gets random weights and runs on 1, 2 and 3
-stages, alone and beside requests of other lengths that join and leave, and from kept prefixes.
+stages, alone and beside requests of other lengths that join and leave, from kept prefixes, and
+with guesses, right and wrong, in flight.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import random
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -24,8 +26,10 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 from inference.backend.gateway import Backend
+from inference.drafting.drafter import Ask
+from inference.drafting.policy import Policy
 from inference.events import Token
-from inference.request import Journal, Sampling
+from inference.request import Journal, Sampling, Tokens
 from inference.scheduling.scheduler import Pace
 from inference.tasks import together
 from scripts.local_ring import local_ring
@@ -46,6 +50,34 @@ class Mismatch(Exception):
 class Outcome:
     why_whole: str | None
     batches: bool
+
+
+@dataclass
+class Eager(Policy):
+    """Always guesses, whatever that costs."""
+
+    tokens: int = 3
+
+    def width(self, streak: int) -> int:
+        return self.tokens
+
+    def should_follow(self, streak: int, guesses: int) -> bool:
+        return True
+
+
+@dataclass
+class Oracle:
+    """Knows the replies, and spoils the guesses at some positions."""
+
+    replies: dict[Tokens, list[Token]]  # By prompt.
+    is_spoiled: Callable[[int], bool] = lambda position: position % 5 == 0
+    is_free = True
+
+    async def draft(self, ask: Ask) -> Tokens:
+        prompt = ask.journal.prompt
+        text = [*prompt, *(token.id for token in self.replies.get(prompt, ()))]
+        places = range(len(ask.known) + len(ask.guesses), len(text))[: ask.count]
+        return tuple(text[at] ^ self.is_spoiled(at) for at in places)
 
 
 def reference(folder: Path, journal: Journal) -> list[Token]:
@@ -79,11 +111,16 @@ async def check(backend: Backend, folder: Path, *, every_cut: bool = False) -> O
     if cuts and not every_cut:
         splits = [(), (cuts[len(cuts) // 2],), tuple(sorted({cuts[0], cuts[-1]}))]
     for split in splits:
-        async with local_ring(backend, folder, (0, *split, len(profile.layers)), PACE) as ring:
+        bounds, oracle = (0, *split, len(profile.layers)), Oracle({journals[1].prompt: expected[1]})
+        async with local_ring(backend, folder, bounds, PACE, draft=oracle, policy=Eager()) as ring:
+            guessed = await ring.reply(journals[1])
+            if not 0 < (seen := ring.engine.activity()).accepted_tokens < seen.drafted_tokens:
+                raise Mismatch(f"guesses were not both kept and taken back, cut at {split}")
             alone = await ring.reply(journals[0])
             beside = await together(*map(ring.reply, journals))
             if ring.engine.activity().cached_tokens < len(journals[0].prompt) - 1:
                 raise Mismatch(f"no prefix was reused, cut at {split}")
+        compare(guessed, expected[1], f"with guesses, cut at {split}")
         compare(alone, expected[0], f"alone, cut at {split}")
         for got, wanted in zip(beside, expected, strict=True):
             compare(got, wanted, f"beside other requests, cut at {split}")

@@ -8,6 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from inference.backend.gateway import Backend
+from inference.drafting.drafter import Drafter, ModelDrafter
+from inference.drafting.policy import Policy
 from inference.engine import Engine
 from inference.events import Token
 from inference.operations import Block
@@ -59,6 +61,8 @@ async def local_ring(
     kv_bits: KvBits | None = None,
     disk: Disk | None = None,
     dtype: Dtype | None = None,
+    draft: Drafter | Path | None = None,
+    policy: Policy | None = None,
 ) -> AsyncIterator[LocalRing]:
     """`bounds` is 0, the cuts, and the number of layers."""
     parts = (Shard(start, stop, dtype, kv_bits) for start, stop in pairwise(bounds))
@@ -68,7 +72,10 @@ async def local_ring(
     send, archive = edges[0].put if shards[1:] else None, None
     if disk:
         archive = _Archive(backend, shards, disk, salt=f"{folder} {kv_bits}")
-    engine = Engine(shards[0], backend.executor, pace, send, archive=archive)
+    if isinstance(draft, Path):
+        await backend.executor.run(shards[0].load_draft, draft, dtype)
+        draft = ModelDrafter(shards[0], backend.executor)
+    engine = Engine(shards[0], backend.executor, pace, send, None, archive, draft, policy)
 
     async def close_ring() -> None:
         async for packet in edges[-1]:

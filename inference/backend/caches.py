@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from inference.backend import slots as adapter
+from inference.backend.checkpoint import Checkpoint
 from inference.backend.slots import Slots
 from inference.step import Row
 
@@ -20,6 +21,7 @@ class Caches:
         self._make_slots = make_slots
         self._batch_of: dict[int, _Batch] = {}
         self._lengths: dict[int, int] = {}
+        self._checkpoints: dict[int, list[Checkpoint]] = {}  # Before steps with guesses.
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -43,6 +45,12 @@ class Caches:
         for sequence in sequences:
             self._batch_of.pop(sequence, None)
             self._lengths.pop(sequence, None)
+            self._checkpoints.pop(sequence, None)
+
+    def rewind(self, sequence: int, length: int) -> None:
+        *_, checkpoint = (c for c in self._checkpoints.pop(sequence) if c.length <= length)
+        checkpoint.restore(self._batch_of[sequence].slots, length)
+        self._lengths[sequence] = length
 
     def advance(self, rows: Sequence[Row], count: int) -> Slots:
         """Return the slots of `rows`, to which the caller is about to add `count` tokens."""
@@ -53,7 +61,17 @@ class Caches:
             if row.start == 0:
                 self.begin(row.sequence, self._make_slots(), 0)
             self._lengths[row.sequence] = row.start + count
-        return self._gather([row.sequence for row in rows]).slots
+        slots = self._gather([row.sequence for row in rows]).slots
+        for row in rows:
+            self._tend_checkpoints(row, slots)
+        return slots
+
+    def _tend_checkpoints(self, row: Row, slots: Slots) -> None:
+        held = self._checkpoints.pop(row.sequence, [])
+        if row.tokens and row.start + len(row.tokens) > row.known:
+            held.append(Checkpoint(slots, row.start))
+            settled = sum(checkpoint.length <= row.known for checkpoint in held)
+            self._checkpoints[row.sequence] = held[settled - 1 :]
 
     def _gather(self, sequences: list[int]) -> _Batch:
         current = self._batch_of[sequences[0]]

@@ -5,7 +5,7 @@ the forward computes from other stages' weights is dropped unevaluated.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,17 @@ from inference.backend.values import Arrays
 # The device starts on this many layers while the CPU prepares the next ones.
 LAYERS_PER_LAUNCH = 2
 
+# A side input of this name asks for a layer's result. It is empty until that layer has run.
+_TAP = "tap:"
+
+
+def tap_name(layer: int) -> str:
+    return f"{_TAP}{layer}"
+
+
+def taps_in(side: Arrays) -> Arrays:
+    return {name: array for name, array in side.items() if name.startswith(_TAP)}
+
 
 class Forward(greenlet):  # type: ignore[misc]
     """One call of the model, paused after this stage's last layer.
@@ -32,7 +43,9 @@ class Forward(greenlet):  # type: ignore[misc]
     def __init__(
         self, model: Any, tokens: mx.array, cache: Slots, received: Any, eager: bool, side: Arrays
     ) -> None:
-        super().__init__(partial(model, tokens, cache=cache, **side))
+        self.taps = taps_in(side)
+        inputs = {name: array for name, array in side.items() if name not in self.taps}
+        super().__init__(partial(model, tokens, cache=cache, **inputs))
         self.tokens, self.cache, self.eager = tokens, cache, eager
         self.milestones: list[Any] = []  # Results to launch in turn, unless `eager` has.
         self._receive(received)
@@ -69,7 +82,7 @@ class Section:
         pack: Callable[[Slots], Slots] = list,
     ) -> None:
         self.sight, self._pack = sight, pack
-        self._model, self._start, self._stop = model, start, stop
+        self.model, self._start, self._stop = model, start, stop
         self._count = len(model.layers)
         self.is_last = stop == self._count
         self.is_whole = start == 0 and self.is_last
@@ -84,13 +97,18 @@ class Section:
 
     def make_slots(self) -> Slots:
         """A sequence's cache, with None for slots that repeat another."""
-        slots = enumerate(make_slots(self._model))
+        slots = enumerate(make_slots(self.model))
         return [slot if self._sources[index] == index else None for index, slot in slots]
 
     def advance_shadows(self, slots: Slots, rows: int, length: int) -> None:
         for slot, part in self._shadows:
             keys, values = (mx.zeros((rows, 1, length, 1)) for _ in range(2))
             list(leaves(slots[slot]))[part].update_and_fetch(keys, values)
+
+    def prepare_taps(self, layers: Iterable[int]) -> None:
+        """A split model's layers are all intercepted already."""
+        for index in set(layers) if self.is_whole else ():
+            intercept(self.model.layers[index], partial(_tapped, index))
 
     def sends(self, path: str) -> bool:
         """Whether a later stage, or the head's tail, reads this array of our result."""
@@ -105,7 +123,7 @@ class Section:
         """`eager` sets the device to work on the first layers before the last are built."""
         slots = self._pack(slots)
         cache = [slots[source] for source in self._sources]
-        return Forward(self._model, tokens, cache, received, eager, side)
+        return Forward(self.model, tokens, cache, received, eager, side)
 
     def _stand_in_for_slots(self, wiring: Wiring) -> None:
         """The forward reads masks and offsets from fixed slots, which may be another stage's.
@@ -127,7 +145,7 @@ class Section:
         if not self._start <= index < self._stop:
             counts = index in (self._start - 1, self._count - 1)
             return forward.received if counts else forward.decoy
-        result = layer(*args, **kwargs)
+        result = _tapped(index, layer, *args, **kwargs)
         if index == self._stop - 1:
             forward.parent.switch(result)
         elif (index - self._start) % LAYERS_PER_LAUNCH == 0:
@@ -135,3 +153,10 @@ class Section:
             if forward.eager:
                 forward.launch()
         return result
+
+
+def _tapped(index: int, layer: Layer, *args: Any, **kwargs: Any) -> Any:
+    result, taps = layer(*args, **kwargs), getattr(getcurrent(), "taps", None)
+    if taps and tap_name(index) in taps:
+        taps[tap_name(index)] = copy.copy(next(leaves(result)))
+    return result

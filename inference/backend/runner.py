@@ -13,12 +13,13 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 
 from inference.backend.caches import Caches
-from inference.backend.forward import Forward, Section
+from inference.backend.forward import Forward, Section, tap_name
 from inference.backend.parcels import Inlet, Outlet, Parcel
 from inference.backend.shelf import Shelf
 from inference.backend.slots import Slots, states
 from inference.backend.values import Arrays
-from inference.operations import Drop, Fork, Keep, Operation
+from inference.drafting.drafter import DRAFT_CONTEXT
+from inference.operations import Drop, Fork, Keep, Operation, Rewind
 from inference.request import Journal
 from inference.step import Row, Step, Work
 
@@ -51,6 +52,7 @@ class Runner:
     def __init__(self, section: Section, shelf: Shelf, *, builds_ahead: bool) -> None:
         self.caches = Caches(section.make_slots)
         self.builds_ahead = builds_ahead
+        self.taps: tuple[int, ...] = ()  # On the head: the layers whose results a drafter reads.
         self._section, self._shelf = section, shelf
         self._bets: dict[_Sequences, _Bet] = {}
         self._last_layouts: dict[int, bytes] = {}  # By number of rows.
@@ -72,6 +74,8 @@ class Runner:
                 self.caches.begin(sequence, slots, length)
             case Drop():
                 self._shelf.drop(operation)
+            case Rewind(sequence, length):
+                self.caches.rewind(sequence, length)
 
     def free(self, sequences: Iterable[int]) -> None:
         self.caches.free(sequences)
@@ -85,16 +89,16 @@ class Runner:
     def close(self) -> None:
         self._withdraw([sequence for sequences in self._bets for sequence in sequences])
 
-    def run_whole(self, step: Step, tokens: mx.array) -> mx.array | None:
-        """The logits, under way; None after a prefill."""
+    def run_whole(self, step: Step, tokens: mx.array) -> tuple[mx.array | None, Arrays]:
+        """The logits, under way, or None after a prefill; and the taps."""
         slots = self.caches.advance(step.rows, tokens.shape[1])
         side = self._with_lasting(_sequences(step), self._side(step.rows, tokens))
-        logits: mx.array = self._section.run(tokens, slots, None, side, eager=False).result
+        forward = self._section.run(tokens, slots, None, side, eager=False)
         if step.work is Work.PREFILL:
             mx.eval(states(slots))
-            return None
-        mx.async_eval(logits, states(slots))
-        return logits
+            return None, forward.taps
+        mx.async_eval(forward.result, states(slots))
+        return forward.result, forward.taps
 
     def run_on_tokens(self, step: Step, tokens: mx.array) -> tuple[Forward, bytes]:
         """On the head: the paused forward, and the parcel to send."""
@@ -144,7 +148,8 @@ class Runner:
         inputs = self._with_lasting(_sequences(step), side)
         forward = section.run(tokens, slots, received, inputs, eager=True)
         if step.work is Work.PREFILL and section.is_last:
-            return _Graph(slots, forward, None)
+            taps = forward.taps
+            return _Graph(slots, forward, Outlet(tokens, None, bool, taps) if taps else None)
         return _Graph(slots, forward, self._outlet(forward, side))
 
     def _build_ahead(
@@ -158,7 +163,11 @@ class Runner:
         return _Graph(slots, forward, self._outlet(forward, side), inlet)
 
     def _side(self, rows: Sequence[Row], tokens: mx.array) -> Arrays:
-        return self._section.sight.side(rows, tokens) if self._section.sight else {}
+        side = self._section.sight.side(rows, tokens) if self._section.sight else {}
+        to_come = rows[0].known - rows[0].start - tokens.shape[1]
+        if len(rows) == 1 and to_come < DRAFT_CONTEXT // 2:
+            side |= {tap_name(layer): mx.zeros(0) for layer in self.taps}
+        return side
 
     def _with_lasting(self, sequences: _Sequences, side: Arrays) -> Arrays:
         if _LASTING in side:
@@ -166,7 +175,7 @@ class Runner:
         return self._lasting.get(sequences[0], {}) | side
 
     def _outlet(self, forward: Forward, side: Arrays) -> Outlet:
-        onward = {} if self._section.is_last else side
+        onward = forward.taps if self._section.is_last else side | forward.taps
         return Outlet(forward.tokens, forward.result, self._section.sends, onward)
 
     def _evaluate(self, step: Step, graph: _Graph, layout: bytes) -> bytes:

@@ -128,6 +128,20 @@ def sample(logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[in
     return tokens
 
 
+def verify(logits: mx.array, sampler: Sampler, first: int, guesses: Sequence[int]) -> mx.array:
+    """What plain decoding would give at positions `first` on, as far as the guesses are right."""
+    positions = range(first, first + len(guesses) + 1)
+    if not sampler.adjusts:
+        return sample(logits, [sampler] * len(positions), positions)
+    # One by one, so that penalties and the grammar never see a token that is taken back.
+    tokens = []
+    for row, guess in enumerate((*guesses, None)):
+        tokens.append(sample(logits[row : row + 1], [sampler], [positions[row]]))
+        if tokens[-1].item() != guess or (sampler.constraint and sampler.constraint.error):
+            break
+    return mx.concatenate(tokens)
+
+
 def last_tokens(samplers: Sequence[Sampler], given: Sequence[tuple[int, ...]]) -> mx.array:
     """A step's input: for each row its given tokens, or else the one last sampled."""
     if all(given):
@@ -138,7 +152,7 @@ def last_tokens(samplers: Sequence[Sampler], given: Sequence[tuple[int, ...]]) -
         if all(last and last[0] is tokens and last[1] == row for row, last in enumerate(lasts)):
             return tokens[:, None]
     rows = [
-        last[0][last[1] : last[1] + 1] if last else mx.array(token, mx.int32)
+        last[0][last[1] : last[1] + 1] if last and not token else mx.array(token, mx.int32)
         for last, token in zip(lasts, given, strict=True)
     ]
     return mx.stack(rows)

@@ -6,21 +6,26 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 
 import mlx.core as mx
 
 from inference.backend.anatomy import Anatomy
 from inference.backend.constraint import Constraint
-from inference.backend.forward import Forward, Section
+from inference.backend.forward import Forward, Section, taps_in
+from inference.backend.guessing import Guesser, load_guesser
 from inference.backend.parcels import Inlet, Parcel
 from inference.backend.runner import Runner
-from inference.backend.sampling import Picks, Sampler, last_tokens, sample
+from inference.backend.sampling import Picks, Sampler, last_tokens, sample, verify
 from inference.backend.shelf import Shelf
+from inference.backend.values import Arrays
+from inference.drafting.drafter import Ask
 from inference.events import Token
 from inference.failure import Failure, Kind, as_failure
 from inference.operations import Block
 from inference.prefixes.disk import Piece
-from inference.request import Journal
+from inference.request import Journal, Tokens
+from inference.spec import Dtype
 from inference.step import Packet, Step, Work
 from inference.text.tokenizer import Tokenizer
 
@@ -67,7 +72,8 @@ class ModelShard:
         """`tokenizer` loads the model's, which only a grammar needs."""
         self._tokenizer = cache(tokenizer)
         self.vocabulary, self.batches = anatomy.vocabulary, anatomy.batches
-        self._is_whole = section.is_whole
+        self._section = section
+        self._guesser: Guesser | None = None
         self.prefix_costs, self._shelf = anatomy.prefix_costs, shelf
         self._runner = Runner(section, shelf, builds_ahead=anatomy.lazy)
         self._samplers: dict[int, Sampler] = {}
@@ -103,7 +109,9 @@ class ModelShard:
             with flight.guard():
                 parcel = Parcel.from_bytes(packet.hidden)
                 inlet = (flight.inlet or Inlet(parcel.layout)).fill(parcel)
-                (flight.picks or flight.resume(inlet)).launch()
+                if step.work is not Work.PREFILL:
+                    (flight.picks or flight.resume(inlet)).launch()
+                self._show(step, taps_in(inlet.side))
                 if step.work is Work.DECODE:
                     self._answer_layouts[len(step.rows)] = parcel.layout
         flight.drop_forward()
@@ -133,6 +141,19 @@ class ModelShard:
                         raise RuntimeError("it began to evaluate mid-forward; ask again")
         runner.build_on_inlets()
 
+    def load_draft(self, folder: Path, dtype: Dtype | None) -> None:
+        self._guesser = load_guesser(folder, dtype, self._section.model, self.vocabulary)
+        self._runner.taps = self._guesser.taps
+        self._section.prepare_taps(self._guesser.taps)
+
+    def draft(self, ask: Ask) -> Tokens:
+        assert self._guesser
+        return tuple(min(token, self.vocabulary - 1) for token in self._guesser.draft(ask))
+
+    def attention(self, tokens: Tokens) -> list[float]:
+        assert self._guesser
+        return self._guesser.attention(tokens)
+
     def slots_in(self, block: Block) -> list[int]:
         return self._shelf.knife.slots_in(block)
 
@@ -148,7 +169,7 @@ class ModelShard:
             flight.drop_forward()
         self._runner.close()
         self._shelf.close()
-        del self._flights, self._samplers, self._runner
+        del self._flights, self._samplers, self._runner, self._section, self._guesser
 
     def _prepare(self, step: Step) -> None:
         for operation in step.operations:
@@ -166,19 +187,26 @@ class ModelShard:
         return Packet(flight.step, hidden, flight.error)
 
     def _run_front(self, flight: _Flight, journals: Sequence[Journal]) -> bytes:
-        step, hidden = flight.step, b""
+        step = flight.step
         for row, journal in zip(step.rows, journals, strict=True):
             if row.sequence not in self._samplers:
                 self._runner.admit(row.sequence, journal)
                 self._samplers[row.sequence] = self._sampler(journal)
             flight.samplers.append(self._samplers[row.sequence])
         tokens = last_tokens(flight.samplers, [row.tokens for row in step.rows])
-        if not self._is_whole:
+        if not self._section.is_whole:
             flight.forward, hidden = self._runner.run_on_tokens(step, tokens)
-        elif (logits := self._runner.run_whole(step, tokens)) is not None:
+            return hidden
+        logits, taps = self._runner.run_whole(step, tokens)
+        if logits is not None:
             flight.picks = _pick(step, logits, flight.samplers)
             flight.picks.launch()
-        return hidden
+        self._show(step, taps)
+        return b""
+
+    def _show(self, step: Step, taps: Arrays) -> None:
+        if taps and self._guesser:
+            self._guesser.see(step.rows[0], taps)
 
     def _sampler(self, journal: Journal) -> Sampler:
         size = self.vocabulary
@@ -191,6 +219,12 @@ def _pick(step: Step, logits: mx.array, samplers: list[Sampler]) -> Picks:
         (row,), journal = step.rows, samplers[0].journal
         following = (journal.prompt + journal.reply)[row.start + 1 :][: len(row.tokens)]
         logits, tokens = logits[0].astype(mx.float32), mx.array(following)
+    elif step.work is Work.VERIFY:
+        (row,), (sampler,) = step.rows, samplers
+        last = max(0, row.known - 1 - row.start)  # The first token whose successor is unknown.
+        logits = logits[0, last:].astype(mx.float32)
+        tokens = verify(logits, sampler, row.start + last + 1, row.tokens[last + 1 :])
+        logits = logits[: tokens.size]
     else:
         logits = logits[:, -1].astype(mx.float32)
         tokens = sample(logits, samplers, [row.start + 1 for row in step.rows])
@@ -199,8 +233,10 @@ def _pick(step: Step, logits: mx.array, samplers: list[Sampler]) -> Picks:
 
 def _read(step: Step, picks: Picks, samplers: list[Sampler]) -> list[list[Token]]:
     wanted = [sampler.journal.alternatives for sampler in samplers]
-    if step.work is Work.SCORE:
-        return [picks.read(wanted * len(step.rows[0].tokens))]
+    if step.work is not Work.DECODE:
+        *tokens, last = picks.read(wanted * picks.tokens.size)
+        constraint = samplers[0].constraint if step.work is Work.VERIFY else None
+        return [[*tokens, _with_error(last, constraint)]]
     rows = zip(picks.read(wanted), samplers, strict=True)
     return [[_with_error(token, sampler.constraint)] for token, sampler in rows]
 

@@ -67,6 +67,10 @@ class Keeper:
     def size(self) -> int:
         return self._index.size
 
+    def has_room(self, snapshots: int, length: int) -> bool:
+        """For a running sequence's checkpoints, in what is leased for the prefix it will leave."""
+        return snapshots * self._costs.snapshot(length) <= max(0, self._limit - self.size)
+
     async def resume(self, sequence: Sequence) -> None:
         """Give an admitted sequence what need not be computed. Then it may be scheduled."""
         earlier = list(self._sequences.values())

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from inference.operations import Operation
+from inference.request import Tokens
 from inference.scheduling.groups import choose_group
 from inference.scheduling.sequence import Sequence
 from inference.step import Row, Step, Work
@@ -56,8 +57,21 @@ class Scheduler:
         """They go with the next step."""
         self._operations += operations
 
+    @property
+    def has_place(self) -> bool:
+        return len(self._in_ring) < self._pace.stages
+
+    @property
+    def lone(self) -> Sequence | None:
+        """The sequence that has the pipeline to itself."""
+        return next(iter(self._sequences.values())) if len(self._sequences) == 1 else None
+
+    def verify(self, sequence: Sequence, count: int, guesses: Tokens) -> Step:
+        """A step of `count` known tokens and then `guesses`. It may follow one in flight."""
+        return self._step(Work.VERIFY, [sequence], count, guesses)
+
     def next_step(self) -> Step | None:
-        if len(self._in_ring) >= self._pace.stages:
+        if not self.has_place:
             return None
         running = list(self._sequences.values())
         self._seat(running)
@@ -96,7 +110,7 @@ class Scheduler:
         sequence = prefilling[0] if next(self._oldest_has_turn) else shortest
         if not sequence.prefill_left:  # Alone, since it has no cache yet, or an unproven one.
             return self._step(Work.DECODE, [sequence], 1)
-        chunk = self._pace.lone_chunk if len(self._sequences) == 1 else self._pace.chunk
+        chunk = self._pace.lone_chunk if self.lone else self._pace.chunk
         work = Work.SCORE if sequence.journal.score_prompt else Work.PREFILL
         count = min(
             sequence.prefill_left,
@@ -113,8 +127,10 @@ class Scheduler:
         self._prefill_credit = self._pace.chunk
         return self._step(Work.DECODE, [s for s in group if s.can_decode], 1)
 
-    def _step(self, work: Work, sequences: list[Sequence], count: int) -> Step:
-        rows: tuple[Row, ...] = tuple(sequence.take(count) for sequence in sequences)
+    def _step(
+        self, work: Work, sequences: list[Sequence], count: int, guesses: Tokens = ()
+    ) -> Step:
+        rows: tuple[Row, ...] = tuple(sequence.take(count, guesses) for sequence in sequences)
         step = Step(next(self._step_ids), work, rows, tuple(self._to_free), tuple(self._operations))
         self._to_free, self._operations = [], []
         self._in_ring[step.id] = sequences

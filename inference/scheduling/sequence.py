@@ -5,7 +5,7 @@ from functools import partial
 from inference.events import Finish, Progress, Token
 from inference.images import chunk_end
 from inference.prefixes.keys import WIDTH, key_of
-from inference.request import Journal
+from inference.request import Journal, Tokens
 from inference.step import Row, Work
 
 RESERVE_AHEAD = 256  # Tokens.
@@ -22,8 +22,8 @@ class Sequence:
         self.cached = 0  # Of those, the ones that came from a kept prefix.
         self.marks: set[int] = set()  # Positions at which a chunk must end.
         self.steps_in_ring = 0
-        self._known = [*journal.prompt, *journal.reply]
-        self._prefill_end = len(self._known) - 1
+        self.tokens = [*journal.prompt, *journal.reply]
+        self._prefill_end = len(self.tokens) - 1
         self._key, self._key_of = b"", partial(key_of, sees_later_images=sees_later_images)
         self.end = len(journal.prompt) + journal.max_tokens - 1
         self.reserved = self.end  # Positions that there is memory for.
@@ -36,7 +36,7 @@ class Sequence:
 
     @property
     def known(self) -> int:
-        return len(self._known)
+        return len(self.tokens)
 
     @property
     def has_run(self) -> bool:
@@ -44,11 +44,15 @@ class Sequence:
 
     @property
     def has_begun_reply(self) -> bool:
-        return len(self._known) > self._prefill_end + 1
+        return len(self.tokens) > self._prefill_end + 1
+
+    @property
+    def may_speculate(self) -> bool:
+        return self.has_begun_reply and not self.journal.score_prompt
 
     @property
     def prefill_left(self) -> int:
-        return max(0, self._prefill_end - self.scheduled)
+        return max(0, self.known - 1 - self.scheduled)
 
     @property
     def can_decode(self) -> bool:
@@ -67,27 +71,31 @@ class Sequence:
         """Of the first `length` tokens; by default, those to prefill."""
         size = WIDTH * (self._prefill_end if length is None else length)
         if size > len(self._key):
-            self._key = self._key_of(self._known, self.journal.images)
+            self._key = self._key_of(self.tokens, self.journal.images)
         return self._key[:size]
 
     def skip(self, length: int) -> None:
         self.scheduled = self.cached = length
         self.marks = {mark for mark in self.marks if mark > length}
 
-    def take(self, count: int) -> Row:
+    def take(self, count: int, guesses: Tokens = ()) -> Row:
         start = self.scheduled
         count = chunk_end(self.journal.images, min([start + count, *self.marks])) - start
-        self.scheduled += count
+        self.scheduled += count + len(guesses)
         self.steps_in_ring += 1
-        return Row(self.id, start, tuple(self._known[start : start + count]))
+        return Row(self.id, start, (*self.tokens[start : start + count], *guesses), self.known)
+
+    def until_end(self, tokens: tuple[Token, ...]) -> tuple[Token, ...]:
+        ends = (at + 1 for at, token in enumerate(tokens) if token.id in self.journal.end_tokens)
+        return tokens[: next(ends, None)]
 
     def record(self, work: Work, tokens: tuple[Token, ...]) -> Progress:
-        if work is not Work.DECODE:
+        if work is Work.SCORE:
             self._scores_due -= len(tokens)
             return Progress(scores=tokens, finish=Finish.LENGTH if self.complete else None)
         cached = 0 if self.has_begun_reply else self.cached
         self._tokens_due -= len(tokens)
-        self._known += (token.id for token in tokens)
+        self.tokens += (token.id for token in tokens)
         finish = Finish.LENGTH if self.complete else None
         ends = tokens[-1].id in self.journal.end_tokens
         return Progress(tokens=tokens, finish=Finish.STOP if ends else finish, cached=cached)

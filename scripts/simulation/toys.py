@@ -9,7 +9,7 @@ from typing import Any
 
 from inference.backend.resident import Resident
 from inference.events import Token
-from inference.operations import Drop, Fork, Keep
+from inference.operations import Drop, Fork, Keep, Rewind
 from inference.request import Journal, Tokens
 from inference.spec import LayerSize, MemoryUse, ModelProfile, PipelineSpec, PrefixCosts, Shard
 from inference.step import Packet, Step, Work
@@ -61,6 +61,8 @@ class ToyShard:
                     ]
                 case Drop(ids):
                     self._blocks = {key: b for key, b in self._blocks.items() if key not in ids}
+                case Rewind(sequence, length):
+                    del self._caches[sequence][length:]
         for sequence in packet.step.free:
             self._caches.pop(sequence, None)
         for row in packet.step.rows:
@@ -70,18 +72,24 @@ class ToyShard:
         return packet
 
     def begin(self, step: Step, journals: Sequence[Journal]) -> Packet:
-        packet = self.forward(Packet(step))
+        packet = self.forward(Packet(step, b"hidden"))
         self._results[step.id] = [[] for _ in step.rows]
         for row, result in zip(step.rows, self._results[step.id], strict=True):
             if step.work is Work.DECODE:
                 self._sampled[row.sequence] = next_token(self._caches[row.sequence])
                 result.append(Token(self._sampled[row.sequence], 0.0))
+            elif step.work is Work.VERIFY:
+                cache = self._caches[row.sequence]
+                ends = range(max(row.known, row.start + 1), len(cache) + 1)
+                result += (Token(next_token(cache[:end]), 0.0) for end in ends)
         return packet
 
     def read(self, step: Step) -> list[list[Token]]:
         return self._results.pop(step.id)
 
-    def finish(self, packet: Packet) -> None: ...
+    def finish(self, packet: Packet) -> None:
+        if not packet.hidden:
+            self._results[packet.step.id] = [[] for _ in packet.step.rows]
 
     def look_ahead(self) -> None: ...
 

@@ -1,0 +1,41 @@
+"""Sparse prefill: the model reads only the parts of a prompt that its draft model attends to.
+
+What is left is an ordinary, shorter prompt. So its kept prefixes are exact for those tokens, and
+can never stand in for the whole prompt's.
+"""
+
+import statistics
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from inference.request import Journal, Tokens
+
+SHORTEST = 512  # Tokens that could be dropped. A shorter prompt is read whole.
+PIECE = 32  # Tokens that stay or go together.
+OPENING, ENDING = 8, 64  # Always kept, and read with every window.
+WINDOW = 1024  # What the draft model reads at once, which bounds its memory.
+
+
+async def thinned(
+    journal: Journal, share: float, attention: Callable[[Tokens], Awaitable[list[float]]]
+) -> Journal:
+    """Keeps `share` of what lies between the system prompt and the prompt's ending."""
+    prompt, start = journal.prompt, max((OPENING, *journal.marks[:1]))
+    middle, ending = prompt[start:-ENDING], prompt[-ENDING:]
+    if len(middle) < SHORTEST or journal.images or journal.score_prompt:
+        return journal
+    scores: list[float] = []
+    for at in range(0, len(middle), WINDOW):
+        window = middle[at : at + WINDOW]
+        looks = await attention(prompt[:OPENING] + window + ending)
+        scores += looks[OPENING:-ENDING]
+    kept = tuple(token for at in best_pieces(scores, share) for token in middle[at : at + PIECE])
+    return replace(journal, prompt=prompt[:start] + kept + ending, marks=journal.marks[:1])
+
+
+def best_pieces(scores: Sequence[float], share: float) -> list[int]:
+    """Where they start, in order. Each is scored with its edges, so that a fact is not cut."""
+    starts, edge = range(0, len(scores), PIECE), PIECE // 4
+    worth = {at: statistics.fmean(scores[max(0, at - edge) : at + PIECE + edge]) for at in starts}
+    ranked = sorted(starts, key=worth.__getitem__, reverse=True)
+    return sorted(ranked[: max(1, round(share * len(starts)))])
