@@ -144,6 +144,15 @@ class StageSpec:
 
 
 @dataclass(frozen=True)
+class Drafting:
+    """What guesses tokens at the head."""
+
+    lookup: bool = True
+    model: str | None = None  # In place of lookup.
+    sparse_prefill: float | None = None  # The share of a long prompt that `model` leaves.
+
+
+@dataclass(frozen=True)
 class PipelineSpec:
     """Immutable: other members make another pipeline, with another id."""
 
@@ -160,6 +169,7 @@ class PipelineSpec:
     seconds: float = 0.0  # Predicted, for a token.
     min_nodes: int | None = None  # If a client asked for it.
     kv_bits: KvBits | None = None
+    drafting: Drafting = Drafting()
     group: Group | None = None  # In tensor mode, where each stage is a rank and has every layer.
     asked_mode: Mode | None = None  # If a client asked for one.
 

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from inference.backend.forward import tap_name
-from inference.backend.values import Arrays
+from inference.backend.values import Arrays, as_list
 from inference.drafting.drafter import DRAFT_CONTEXT, Ask
 from inference.request import Tokens
 from inference.step import Row
@@ -67,10 +67,10 @@ class DraftHead:
 
     def _block(self, hidden: mx.array, tokens: mx.array, count: int) -> Any:
         drafter, size = self._drafter, min(count + 1, self._drafter.config.block_size)
-        return drafter.draft_block(int(tokens[0, -1].item()), hidden, self._cache, size, _greedy)
+        return drafter.draft_block(as_list(tokens[0])[-1], hidden, self._cache, size, _greedy)
 
     def _one_by_one(self, hidden: mx.array, tokens: mx.array, count: int) -> Any:
-        drafter, last = self._drafter, int(tokens[0, -1].item())
+        drafter, last = self._drafter, as_list(tokens[0])[-1]
         if self._held:
             # The first call takes back all its own guesses; the second gives it the truth.
             drafter.accept_verified_tokens(hidden, tokens, 0, [], _greedy)

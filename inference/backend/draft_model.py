@@ -10,7 +10,7 @@ import mlx.core as mx
 from inference.backend.checkpoint import Checkpoint
 from inference.backend.sampling import Sampler, sample
 from inference.backend.slots import Slots, make_slots, states
-from inference.backend.values import Arrays
+from inference.backend.values import Arrays, as_list
 from inference.drafting.drafter import DRAFT_CONTEXT, Ask
 from inference.request import Tokens
 from inference.step import Row
@@ -42,7 +42,7 @@ class DraftModel:
             tokens = sample(self._logits(tokens, self._slots), [sampler], [position])
             mx.async_eval(tokens)
             guesses.append(tokens)
-        return tuple(int(token.item()) for token in guesses)
+        return tuple(as_list(mx.concatenate(guesses)))
 
     def attention(self, tokens: Tokens) -> list[float]:
         attend, looks = mx.fast.scaled_dot_product_attention, list[mx.array]()
@@ -64,8 +64,7 @@ class DraftModel:
                 raise ValueError("sparse_prefill needs a draft model with full attention")
             total += mx.stack(looks).max(axis=0)
             looks.clear()
-        scores: list[float] = total.tolist()
-        return scores
+        return as_list(total)
 
     def _catch_up(self, ask: Ask) -> None:
         """It reads a long text's end alone, and starts afresh when that has doubled."""
@@ -81,7 +80,7 @@ class DraftModel:
 
     def _read(self, tokens: Sequence[int]) -> None:
         for at in range(0, len(tokens), CHUNK):
-            self._logits(mx.array(tokens[at : at + CHUNK]), self._slots)
+            self._logits(mx.array(list(tokens[at : at + CHUNK])), self._slots)
             mx.eval(states(self._slots))
 
     def _logits(self, tokens: mx.array, slots: Slots) -> mx.array:

@@ -39,10 +39,10 @@ def cast(model: Any, dtype: Dtype | None) -> Any:
 
 
 @contextmanager
-def blaming_the_model() -> Iterator[None]:
+def blaming_the_model(which: str = "The model") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A bad config or checkpoint can raise anything in a model's code.
         # mlx-lm lists every missing tensor.
-        message = f"The model cannot be loaded: {str(error)[:500]}"
+        message = f"{which} cannot be loaded: {str(error)[:500]}"
         raise Failure(Kind.INVALID, message, "model", "model_unusable") from error

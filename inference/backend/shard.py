@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from inference.backend.anatomy import Anatomy
 from inference.backend.constraint import Constraint
+from inference.backend.folders import blaming_the_model
 from inference.backend.forward import Forward, Section, taps_in
 from inference.backend.guessing import Guesser, load_guesser
 from inference.backend.parcels import Inlet, Parcel
@@ -142,9 +143,10 @@ class ModelShard:
         runner.build_on_inlets()
 
     def load_draft(self, folder: Path, dtype: Dtype | None) -> None:
-        self._guesser = load_guesser(folder, dtype, self._section.model, self.vocabulary)
-        self._runner.taps = self._guesser.taps
-        self._section.prepare_taps(self._guesser.taps)
+        with blaming_the_model("The model's draft"):
+            self._guesser = load_guesser(folder, dtype, self._section.model, self.vocabulary)
+            self._runner.taps = self._guesser.taps
+            self._section.prepare_taps(self._guesser.taps)
 
     def draft(self, ask: Ask) -> Tokens:
         assert self._guesser
@@ -152,7 +154,8 @@ class ModelShard:
 
     def attention(self, tokens: Tokens) -> list[float]:
         assert self._guesser
-        return self._guesser.attention(tokens)
+        with blaming_the_model("The model's draft"):
+            return self._guesser.attention(tokens)
 
     def slots_in(self, block: Block) -> list[int]:
         return self._shelf.knife.slots_in(block)

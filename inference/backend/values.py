@@ -3,7 +3,7 @@
 import io
 import math
 import sys
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -68,3 +68,7 @@ def placeholder(shape: Any, dtype: mx.Dtype) -> mx.array:
     """Stands for an array that nothing should read. It takes no memory, and NaN shows a use."""
     filler = math.nan if mx.issubdtype(dtype, mx.floating) else 0
     return mx.broadcast_to(mx.array(filler, dtype), shape)
+
+
+def as_list(array: mx.array) -> list[Any]:
+    return cast(list[Any], array.tolist())

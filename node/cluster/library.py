@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ from inference.backend.gateway import Backend
 from inference.failure import Failure, Kind
 from inference.kinds import ModelKind, kind_of
 from inference.share import Share
-from inference.spec import Dtype, ModelProfile, PipelineSpec, Shard
+from inference.spec import Drafting, Dtype, ModelProfile, PipelineSpec, Shard
 from inference.tasks import together
 from inference.text.card import read_card
 from inference.text.prompts import TextModel
@@ -26,7 +26,7 @@ from node.cluster.supply import Supply
 from node.cluster.view import ClusterView
 from node.config import Config, format_size
 from node.weights.entry import Entry
-from node.weights.outline import Edition, Summary, summarize, whole_profile
+from node.weights.outline import Edition, Summary, loaded_size, summarize, whole_profile
 from node.weights.pieces import size_of
 
 __all__ = ["Described", "Library", "Summary"]
@@ -47,6 +47,7 @@ class Described:
     dtype: Dtype | None
     profile: ModelProfile
     kind: ModelKind = ModelKind.TEXT
+    drafting: Drafting = field(default_factory=Drafting)
 
 
 class Library:
@@ -122,8 +123,14 @@ class Library:
                 (model, dtype), fingerprint, lambda: self._profile(holding, folder, dtype)
             )
         else:
-            profile = await self._on_disk(whole_profile, folder, holding.names, dtype)
+            profile = whole_profile(await self.loaded_size(model, dtype))
         return Described(fingerprint, dtype, profile, kind)
+
+    async def loaded_size(self, model: str, dtype: Dtype | None) -> int:
+        """Of all the weights."""
+        holding = await self._catalog.current(model)
+        folder = await self._for_loaders(holding)
+        return await self._on_disk(loaded_size, folder, holding.names, dtype)
 
     async def share(self, model: str, described: Described, size: int) -> Share | str:
         """Each rank's in a tensor-parallel group of `size`, or why the model does not divide."""

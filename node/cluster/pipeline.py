@@ -8,12 +8,16 @@ from dataclasses import dataclass
 
 from inference.activity import Activity
 from inference.admission import out_of_memory
+from inference.drafting.drafter import ModelDrafter
+from inference.drafting.lookup import Lookup
+from inference.drafting.sparse import thinned
 from inference.engine import Engine
 from inference.events import Progress
 from inference.failure import Failure, Kind
 from inference.jobs import Job, JobResult
+from inference.request import Tokens
 from inference.scheduling.scheduler import Pace
-from inference.shards import LoadedShard
+from inference.shards import SpillingShard
 from inference.tasks import race, together, within
 from node.cluster import messages
 from node.cluster.lifetime import Lifetime
@@ -74,8 +78,10 @@ class Pipeline:
     async def generate(self, ask: Generate) -> AsyncGenerator[Progress]:
         async with self._use():
             assert self._engine
-            self._profile_ttl = ask.ttl
-            async with aclosing(self._engine.generate(ask.journal)) as news:
+            self._profile_ttl, journal = ask.ttl, ask.journal
+            if share := self.spec.drafting.sparse_prefill:
+                journal = await thinned(journal, share, self._attention)
+            async with aclosing(self._engine.generate(journal)) as news:
                 async for progress in news:
                     yield progress
 
@@ -123,6 +129,11 @@ class Pipeline:
                 raise pipeline_gone()
             yield
 
+    async def _attention(self, tokens: Tokens) -> list[float]:
+        if not (shard := self._stage.shard):
+            raise pipeline_gone()
+        return await self._host.stages.backend.executor.run(shard.attention, tokens)
+
     async def _run(self) -> None:
         rpc, spec = self._host.stages.rpc, self.spec
         await together(*(rpc.call(node, messages.LOAD, spec.id) for node in spec.nodes))
@@ -133,7 +144,7 @@ class Pipeline:
             loops = [self._engine.run()]
         await together(*loops, self._open())
 
-    async def _run_engine(self, shard: LoadedShard) -> None:
+    async def _run_engine(self, shard: SpillingShard) -> None:
         async def close_ring() -> None:
             async with aclosing(self._stage.inbox()) as inbox:
                 async for packet in inbox:
@@ -141,15 +152,18 @@ class Pipeline:
 
         spec, split = self.spec, len(self.spec.stages) > 1
         on_cpu = self._view.own.device.kind == "cpu"
+        executor = self._host.stages.backend.executor
+        lookup = Lookup() if spec.drafting.lookup else None
         self._engine = engine = Engine(
             shard,
-            self._host.stages.backend.executor,
+            executor,
             Pace.of(
                 stages=len(spec.stages), devices=spec.devices, batches=shard.batches, on_cpu=on_cpu
             ),
             self._stage.outbox.put if split else None,
             PipelineRoom(spec, self._host.pool),
             self._host.stages.archives.of(spec),
+            ModelDrafter(shard, executor) if spec.drafting.model else lookup,
         )
         await together(engine.run(), *([close_ring()] if split else []))
 

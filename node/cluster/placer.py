@@ -10,7 +10,8 @@ from inference.group import Mode
 from inference.spec import PipelineSpec
 from inference.tasks import together
 from node.cluster import messages
-from node.cluster.library import Library
+from node.cluster.drafts import Drafts
+from node.cluster.library import Described, Library
 from node.cluster.lifetime import SingleFlight
 from node.cluster.messages import Keep, Phase, PlaceModel, Unload
 from node.cluster.planner import Planner
@@ -28,9 +29,9 @@ FAILURES_REMEMBERED = 256
 
 
 class Placer:
-    def __init__(self, pool: Pool, library: Library, planner: Planner) -> None:
+    def __init__(self, pool: Pool, library: Library, drafts: Drafts, planner: Planner) -> None:
         self._pool, self._view, self._rpc = pool, pool.view, pool.rpc
-        self._library, self._planner = library, planner
+        self._library, self._drafts, self._planner = library, drafts, planner
         self._placing = SingleFlight[PipelineSpec]()
         self._failed: dict[str, tuple[str, Failure]] = {}  # With the revision that failed.
         self._rpc.serve(messages.PLACE, self._answer)
@@ -101,7 +102,7 @@ class Placer:
     async def _place_unless_hopeless(self, ask: PlaceModel) -> PipelineSpec:
         if (adopted := await self._adopt(ask.model)) and ask.accepts(adopted):
             return adopted
-        revision = await self._library.revision(ask.model)
+        revision = await self._revision(ask.model)
         failed = self._failed.get(ask.model)
         if failed and failed[0] == revision and not ask.afresh:
             raise Failure(**vars(failed[1]))
@@ -119,7 +120,7 @@ class Placer:
             raise
 
     async def _place(self, ask: PlaceModel) -> PipelineSpec:
-        described = await self._library.describe(ask.model)
+        described = await self._describe(ask.model)
         adopted = await self._adopt(ask.model)  # Describing it may have taken long.
         if adopted and ask.accepts(adopted):
             return adopted
@@ -135,8 +136,17 @@ class Placer:
             log.warning("%r will be a pipeline, since its group failed: %s", ask.model, failure)
         return await self._place(replace(ask, mode="pipeline"))
 
+    async def _describe(self, model: str) -> Described:
+        return await self._drafts.with_draft(model, await self._library.describe(model))
+
+    async def _revision(self, model: str) -> str:
+        """Of all that a load can fail by."""
+        drafting = self._drafts.of(model)
+        revisions = [await self._library.revision(each) for each in (model, drafting.model) if each]
+        return f"{revisions} {drafting}"
+
     async def _move(self, old: PipelineSpec) -> PipelineSpec:
-        described = await self._library.describe(old.model)
+        described = await self._describe(old.model)
         if not (spec := await self._planner.improve(old, described)):
             return old
         return await self._start(spec, [Tenant(old.id, old.model, {}, None)])

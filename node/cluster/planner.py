@@ -89,6 +89,7 @@ class Planner:
             seconds=found.seconds,
             min_nodes=ask.min_nodes,
             kv_bits=kv_bits,
+            drafting=described.drafting,
             asked_mode=ask.mode,
         )
         if groups and isinstance(found, GroupPlan):

@@ -5,6 +5,7 @@ import asyncio
 from inference.backend.gateway import Backend
 from inference.prefixes.disk import Disk
 from inference.tasks import together, within
+from node.cluster.drafts import Drafts
 from node.cluster.heads import Heads
 from node.cluster.ingress import Ingress
 from node.cluster.library import Library
@@ -43,7 +44,8 @@ class Services:
         self.measures = Measures(view, self.rpc, backend, view.membership.connect)
         self.listing = Listing(view, self.rpc, self.library, self.measures)
         self.planner = Planner(self.pool, self.library, self.measures)
-        self.placer = Placer(self.pool, self.library, self.planner)
+        drafts = Drafts(self.settings, self.naming, self.library)
+        self.placer = Placer(self.pool, self.library, drafts, self.planner)
         self.ingress = Ingress(self.pool, self.library, self.naming, self.placer)
         self._vitals = Vitals(self.stages, self.heads, backend)
         serve_offers(view, self.rpc)

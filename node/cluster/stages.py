@@ -96,6 +96,9 @@ class HeldStage:
                 return
             archives = self._owner.archives
             self.shard = await backend.load(folder, shard, self.resident, archives.disk)
+            if self._index == 0 and (draft := spec.drafting.model):
+                folder = await library.whole_folder(draft)
+                await backend.executor.run(self.shard.load_draft, folder, spec.dtype)
             self.stock = Stock(self.shard, backend.executor, archives.disk, archives)
         else:
             folder = await library.whole_folder(spec.model)

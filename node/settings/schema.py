@@ -33,6 +33,10 @@ def _spelled(value: object) -> object:
     return value if value is None else str(value).strip().lower()
 
 
+def _switched(value: object) -> object:
+    return ("lookup" if value else "off") if isinstance(value, bool) else value
+
+
 def _storable(value: Any) -> Any:
     """Whatever both TOML and JSON can hold."""
     if isinstance(value, list | dict):
@@ -76,6 +80,8 @@ class Defaults(_Table):
 class ModelSettings(Defaults):
     pin: bool = False
     kv_bits: Annotated[KvBits | Literal["off"] | None, BeforeValidator(_spelled)] = None
+    draft: Annotated[str, BeforeValidator(_switched)] = Field(default="lookup", pattern=r"\S")
+    sparse_prefill: float | None = Field(default=None, gt=0, lt=1)
     profiles: dict[str, Defaults] = {}
 
 
@@ -93,7 +99,7 @@ def checked(tables: dict[str, Any]) -> AllSettings:
         if first["type"] == "extra_forbidden":
             problem = "there is no such setting"
         if first["type"] == "string_pattern_mismatch":
-            problem = "name the model that it stands for"
+            problem = "name a model"
         if isinstance(first["input"], dict):
             problem += '. A name with a dot needs quotes, as in [models."Qwen2.5"]'
         raise BadSetting(tuple(map(str, first["loc"])), problem) from error

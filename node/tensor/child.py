@@ -13,6 +13,7 @@ from inference.activity import Activity
 from inference.admission import Room
 from inference.backend.gateway import Backend
 from inference.backend.resident import Resident
+from inference.drafting.lookup import Lookup
 from inference.engine import Engine
 from inference.prefixes.disk import Disk, salt_of
 from inference.prefixes.keeper import Archive
@@ -96,6 +97,7 @@ class Child:
             Pace.of(stages=1, devices=1, batches=shard.batches, on_cpu=on_cpu),
             room=self._line.remote(Room),
             archive=archive,
+            drafter=Lookup() if self._orders.spec.drafting.lookup else None,
         )
 
     async def _report(self) -> None:

@@ -69,6 +69,8 @@ async def find_groups(
         raise _refusal(model, why)
     if described.kind is not ModelKind.TEXT:
         raise _refusal(model, f"only text models can, and its kind is {described.kind}")
+    if described.drafting.model:
+        raise _refusal(model, "its settings name a draft model, which needs a pipeline")
     sizes = range(2, min(len(nodes), MAX_RANKS) + 1)
     answers = {size: await library.share(model, described, size) for size in sizes}
     shares = {n: share.packed(kv_bits) for n, share in answers.items() if isinstance(share, Share)}

@@ -85,11 +85,14 @@ def tensors_of(outlined: Iterable[File]) -> dict[tuple[str, str], list[Piece]]:
     }
 
 
-def whole_profile(folder: Path, names: Iterable[str], dtype: Dtype | None) -> ModelProfile:
-    """For a model that is not traced, since it is never split."""
+def loaded_size(folder: Path, names: Iterable[str], dtype: Dtype | None) -> int:
     float_bytes = None if dtype is None else 4 if dtype == "float32" else 2
     headers = (read_file(folder, name).head for name in filter(files.is_weights, names))
-    size = sum(pieces.loaded_size(header, float_bytes) for header in headers)
+    return sum(pieces.loaded_size(header, float_bytes) for header in headers)
+
+
+def whole_profile(size: int) -> ModelProfile:
+    """For a model that is not traced, since it is never split."""
     return ModelProfile((LayerSize(0),), size, (), why_whole="this kind of model runs whole")
 
 

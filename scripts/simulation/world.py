@@ -15,6 +15,7 @@ from networking import PROTOCOL_VERSION
 from networking.discovery import Announcement
 from networking.membership import Membership
 from node.cluster import messages
+from node.cluster.drafts import Drafts
 from node.cluster.failover import Failover
 from node.cluster.heads import Heads
 from node.cluster.placer import Placer
@@ -25,6 +26,7 @@ from node.cluster.rpc import Rpc
 from node.cluster.stages import Stages
 from node.cluster.view import ClusterView
 from node.cluster.vitals import Vitals
+from node.settings.schema import ModelSettings
 from scripts.simulation.clock import FakeTime, FakeTimeLoop
 from scripts.simulation.network import FakeClient, Network
 from scripts.simulation.toys import ToyBackend, ToyLibrary, ToyMeasures
@@ -33,7 +35,8 @@ T = TypeVar("T")
 
 _READERS_OF_TIME = ("networking.membership", "node.cluster.tenancy", "node.cluster.vitals")
 _NO_KEY: Any = SimpleNamespace(credentials=lambda: None)
-_NO_PINS: Any = SimpleNamespace(of=lambda model: SimpleNamespace(pin=False, kv_bits=None))
+_NO_SETTINGS: Any = SimpleNamespace(of=lambda model: ModelSettings())
+_NO_ALIASES: Any = None
 _NO_DISK: Any = SimpleNamespace(limit=0)
 
 
@@ -52,11 +55,12 @@ class SimulatedNode:
         library: Any = ToyLibrary(view)
         measures: Any = ToyMeasures(view, world.speeds)
         pool, stages = (
-            Pool(view, rpc, _NO_PINS),
+            Pool(view, rpc, _NO_SETTINGS),
             Stages(view, rpc, backend, library, _NO_DISK, wire=True),
         )
         vitals = Vitals(stages, Heads(stages, pool, lambda model: None), backend)
-        self.placer = Placer(pool, library, Planner(pool, library, measures))
+        drafts = Drafts(_NO_SETTINGS, _NO_ALIASES, library)
+        self.placer = Placer(pool, library, drafts, Planner(pool, library, measures))
         self._failover = Failover(view, self.placer)
         world.network.servers[name] = membership.greeted, rpc.answer
         loops = membership.run(), vitals.run(), rebalance(view, self.placer)

@@ -116,6 +116,7 @@ def _placement(placement: Placement, nodes: dict[str, NodeState]) -> Json:
         "stages": [{"node": s.node, "layers": [s.start, s.stop]} for s in spec.stages],
         "why": spec.why,
         "kv_bits": spec.kv_bits,
+        "draft": spec.drafting.model or ("lookup" if spec.drafting.lookup else "off"),
         "activity": _activity(placement, nodes),
     }
     if spec.group:
@@ -137,6 +138,8 @@ def _activity(placement: Placement, nodes: dict[str, NodeState]) -> Json:
         "tokens_per_second": round(activity.tokens_per_second, 1),
         "prompt_tokens": activity.prompt_tokens,
         "cached_tokens": activity.cached_tokens,
+        "drafted_tokens": activity.drafted_tokens,
+        "accepted_tokens": activity.accepted_tokens,
         "running": activity.running,
         "waiting": activity.waiting,
         "stages": [
