@@ -18,7 +18,7 @@ EVENTS = st.tuples(ACTIONS, st.integers(0, 59), st.sampled_from([0, 0.1, 0.7, 1.
 async def watch_budgets(world):
     while True:
         for node in world.nodes.values():
-            assert sum(node.weights_held.values()) <= node.view.own.used <= node.view.own.budget
+            assert sum(node.backend.held.values()) <= node.view.own.used <= node.view.own.budget
             assert not node.running.done(), node.running.result()
         await asyncio.sleep(0.05)
 
@@ -155,3 +155,33 @@ def test_an_idle_model_moves_to_a_clearly_faster_node_and_stays(speed, moves):
         return list(pipelines.values())
 
     assert simulate(scenario) == (["n0", "n1"] if moves else ["n0"])
+
+
+def test_a_stuck_executor_counts_as_a_lost_node():
+    async def scenario(world):
+        ingress, reply = await under_way(world, 3)
+        backend = world.nodes[ingress.view.placements()[0].spec.nodes[1]].backend
+        backend.submit = backend.run = lambda *_: asyncio.Future()
+        return await reply
+
+    assert simulate(scenario) == reply_to((1, 2), 100)
+
+
+def test_a_pipeline_that_was_giving_way_serves_on_if_its_rival_is_lost():
+    async def scenario(world):
+        sides = [world.start(2 * BUDGET) for _ in range(2)]
+        world.cut({"n0"}, {"n1"})
+        world.cut({"n1"}, {"n0"})
+        long_replies = [asyncio.ensure_future(n.generate("x", (1,), 5000)) for n in sides]
+        await asyncio.sleep(15)
+        world.heal()
+        await asyncio.sleep(15)
+        stays, drains = sides[0].view.placements()
+        assert (stays.phase, drains.phase) == ("ready", "draining")
+        world.crash(stays.spec.head)
+        async with asyncio.timeout(5):
+            reply = await world.nodes[drains.spec.head].generate("x", (2,), 5)
+        assert not any(each.done() for each in long_replies)
+        return reply
+
+    assert simulate(scenario) == reply_to((2,), 5)

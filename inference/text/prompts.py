@@ -17,6 +17,7 @@ from inference.text.parser import State, state_after
 from inference.text.tokenizer import Tokenizer
 
 SLICE = 2**16  # Characters counted at a time.
+MAX_TOKENIZED = 2**20  # The tokenizer takes 300 bytes a token while it works.
 
 
 class ContextOverflow(Failure):
@@ -61,8 +62,16 @@ class TextModel:
             journals += (replace(journal, choice=choice) for choice in range(request.n))
         return journals
 
-    def encode(self, prompt: Prompt, arguments: Mapping[str, Any] | None = None) -> Tokens:
-        return self._encode(prompt, arguments or {}, None)[0]
+    def encode(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> Tokens:
+        """Whether or not it fits the context."""
+        try:
+            if isinstance(prompt, Chat):
+                return self._encode(prompt, {}, MAX_TOKENIZED)[0]
+            self._refuse_huge(prompt, MAX_TOKENIZED, "prompt")
+        except ContextOverflow as overflow:
+            message = f"That is about {overflow.tokens} tokens. Send {MAX_TOKENIZED} at most."
+            raise Failure(Kind.TOO_LARGE, message, overflow.param) from overflow
+        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
     def count(self, chat: Chat, arguments: Mapping[str, Any]) -> int:
         """Exact near the context; far past it, an estimate."""
@@ -94,7 +103,7 @@ class TextModel:
         return tokens, images
 
     def _encode(
-        self, prompt: Prompt, arguments: Mapping[str, Any], context: int | None
+        self, prompt: Prompt, arguments: Mapping[str, Any], context: int
     ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
         if isinstance(prompt, tuple):
             return prompt, ()
@@ -115,9 +124,9 @@ class TextModel:
             return ()
         return marks_in(prompt, len(tokens), self.tokenizer, request.template_arguments)
 
-    def _refuse_huge(self, text: str, context: int | None, param: str) -> None:
+    def _refuse_huge(self, text: str, context: int, param: str) -> None:
         """Having tokenized little more than the context holds."""
-        if context is None or len(text) <= max(SLICE, 6 * context):
+        if len(text) <= max(SLICE, min(6 * context, MAX_TOKENIZED)):
             return
         tokens = 0
         for end in range(SLICE, len(text), SLICE):

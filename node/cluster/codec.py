@@ -1,12 +1,14 @@
 """Dataclasses to bytes and back. Whatever arrives is checked against its declared type."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import msgpack
 from pydantic import TypeAdapter
+from pydantic_core import SchemaValidator
 
 from inference.failure import Failure, Kind
+from node.validation import failing_fast
 
 T = TypeVar("T")
 Asked = TypeVar("Asked")
@@ -16,6 +18,7 @@ Answer = TypeVar("Answer")
 class Codec(Generic[T]):
     def __init__(self, declared: Any) -> None:
         self._adapter: TypeAdapter[T] = TypeAdapter(declared)
+        self._check = SchemaValidator(failing_fast(self._adapter.core_schema)).validate_python
 
     def encode(self, value: T) -> bytes:
         packed: bytes = msgpack.packb(self._adapter.dump_python(value))
@@ -23,7 +26,7 @@ class Codec(Generic[T]):
 
     def decode(self, packed: bytes) -> T:
         try:
-            return self._adapter.validate_python(msgpack.unpackb(packed, strict_map_key=False))
+            return cast(T, self._check(msgpack.unpackb(packed, strict_map_key=False)))
         except (ValueError, TypeError, msgpack.UnpackException) as error:
             raise Failure(Kind.INTERNAL, "A peer sent a malformed message.") from error
 

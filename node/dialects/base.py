@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from inference.events import Called, Event, Logprob, Reasoning, Text
 from inference.failure import Failure, Kind
 from inference.request import Request, ToolCall
+from node.validation import failing_fast
 
 Json = dict[str, Any]
 B = TypeVar("B", bound="Body")
@@ -34,6 +35,12 @@ class Body(BaseModel):
     """JSON from a client. Nulls count as absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        failing_fast(handler.resolve_ref_schema(schema))
+        return schema
 
     @model_validator(mode="before")
     @classmethod

@@ -40,4 +40,8 @@ class FakeTime:
     def monotonic() -> float:
         return asyncio.get_running_loop().time()
 
-    perf_counter = time = process_time = monotonic
+    @staticmethod
+    def process_time() -> float:
+        return 0.0
+
+    perf_counter = time = monotonic

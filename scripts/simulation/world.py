@@ -51,7 +51,7 @@ class SimulatedNode:
         self.view = view = ClusterView(state, membership)
         self.rpc = rpc = Rpc(view)
         backend: Any = ToyBackend()
-        self.weights_held: dict[int, int] = backend.held
+        self.backend: ToyBackend = backend
         library: Any = ToyLibrary(view)
         measures: Any = ToyMeasures(view, world.speeds)
         pool, stages = (

@@ -12,6 +12,7 @@ from node.api.routes.cluster import describe_cluster
 from node.cluster.listing import Outlook
 from node.cluster.services import Services
 from node.dialects.base import Body, Json
+from node.dialects.fields import MAX_MESSAGES
 from node.dialects.openai.chat import ChatMessage, chat_of
 from node.policy.outlook import suggestions
 
@@ -21,7 +22,7 @@ routes = web.RouteTableDef()
 class TokenizeBody(Body):
     model: str | None = None
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content", "text"))
-    messages: list[ChatMessage] | None = Field(None, min_length=1)
+    messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=MAX_MESSAGES)
     add_special_tokens: bool = True
 
 
@@ -111,12 +112,9 @@ async def tokenize(request: web.Request) -> web.Response:
     if (body.prompt is None) == (body.messages is None):
         raise Failure(Kind.INVALID, "prompt: give either it or messages.", "prompt")
     text = await library.text(request.app[SERVICES].naming.resolve(body.model))
-    if body.messages:
-        tokens = await asyncio.to_thread(text.encode, chat_of(body.messages))
-    else:
-        tokens = await asyncio.to_thread(
-            text.tokenizer.encode, body.prompt or "", add_special_tokens=body.add_special_tokens
-        )
+    prompt = chat_of(body.messages) if body.messages else body.prompt or ""
+    special = body.add_special_tokens
+    tokens = await asyncio.to_thread(text.encode, prompt, add_special_tokens=special)
     return web.json_response(
         {"tokens": tokens, "count": len(tokens), "max_model_len": text.card.context}
     )
