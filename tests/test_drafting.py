@@ -130,6 +130,8 @@ def write_head(folder, kind):
     config = {"model_type": kind.removesuffix("_dflash")} | HEADS[kind][1]
     mx.random.seed(1)
     weights = dict(tree_flatten(module.Model(module.ModelConfig.from_dict(config)).parameters()))
+    # Or the guesses would hardly depend on the hidden states.
+    weights |= {name: 30 * weights[name] for name in weights if "v_proj" in name}
     folder.mkdir()
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     (folder / "config.json").write_text(json.dumps(config))
@@ -221,8 +223,9 @@ def reload(node, draft, sparse_prefill=None):
 
 
 def test_a_setting_chooses_the_draft_and_changes_no_text(node):
-    schema = {"type": "array", "items": {"enum": ["alpha beta gamma"]}, "minItems": 20}
-    body = {"model": "big", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 300}
+    words = [{"enum": ["alpha beta", "alpha gamma"]}] * 6 + [{"const": "alpha last"}]
+    schema = {"type": "array", "prefixItems": words, "minItems": 7, "maxItems": 7}
+    body = {"model": "big", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 110}
     bodies = [
         body | {"temperature": 0, **NEVER_END},
         body
@@ -231,7 +234,7 @@ def test_a_setting_chooses_the_draft_and_changes_no_text(node):
             "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
         },
     ]
-    bodies.append(bodies[1] | {"stop": 'gamma","alpha beta gamma","alpha beta gamma","alpha b'})
+    bodies.append(bodies[1] | {"stop": "last"})
     texts, weights = {}, {}
     for draft, shown in [(False, "off"), (None, "lookup"), ("Small", "small")]:
         assert reload(node, draft)[0] == 200

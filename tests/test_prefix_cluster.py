@@ -53,6 +53,7 @@ def test_prefixes_serve_every_node_and_outlive_a_restart_with_other_cuts(nodes, 
     assert 'kind="cached",model="plain"} 6' in b.open("/metrics").read().decode()
     wait_for(lambda: all(memory(a, "prefixes")), "prefixes to be reported")
     assert b.stop() == 0
+    a.wait_for_members(1)
 
     # One node now runs every layer, and gets half of them from the other's disk.
     b = start("b", "--memory", "100kB")

@@ -129,7 +129,7 @@ def test_prefixes_are_reused_and_outlive_their_group(two):
     assert again == cold and computed > 300
     load(a, "dense")
     again, computed = chat(a, "dense", "What is a ring?")
-    assert again == cold and computed <= 16
+    assert again == cold and computed < 100  # The disk holds whole blocks.
 
 
 def test_a_reply_survives_a_killed_rank_a_frozen_one_and_a_killed_node(two):

@@ -203,20 +203,32 @@ class Pipeline:
 
     async def _retire(self) -> None:
         """Take no more requests, and end with the last. Or at once, if they can move."""
-        while not (self._retiring.is_set() or self._has_had_its_time()):
-            await within(WATCH_SECONDS, self._retiring.wait())
-        self._enter(Phase.DRAINING)
-        await race(self.tenancy.until_idle(), self._view.until(self._can_hand_over))
+        while True:
+            while not (self._must_go() or self._has_rival()):
+                await within(WATCH_SECONDS, self._retiring.wait())
+            self._enter(Phase.DRAINING)
+            changed = self._view.until(lambda: self._can_hand_over() or self._is_missed())
+            await race(self.tenancy.until_idle(), changed)
+            if not self._is_missed():
+                break
+            self._enter(Phase.READY)
         # The last reply's prefix may still be on its way to the stages.
         await within(WATCH_SECONDS, self.shed(Shed(self.spec.id, 0)))
         raise pipeline_gone()
 
-    def _has_had_its_time(self) -> bool:
-        serving, ttl = self._view.serving(self.spec.model), self.ttl
-        # Of two pipelines for one model, the lower id stays.
-        superseded = serving is not None and serving.spec.id < self.spec.id
-        expired = ttl is not None and self.tenancy.has_rested(ttl)
-        return superseded or expired or bool(self._nodes_that_are(Condition.LEAVING))
+    def _must_go(self) -> bool:
+        expired = (ttl := self.ttl) is not None and self.tenancy.has_rested(ttl)
+        return self._retiring.is_set() or expired or bool(self._nodes_that_are(Condition.LEAVING))
+
+    def _has_rival(self) -> bool:
+        """Of two pipelines for one model, the lower id stays."""
+        serving = self._view.serving(self.spec.model)
+        return serving is not None and serving.spec.id < self.spec.id
+
+    def _is_missed(self) -> bool:
+        """It was giving way to a rival that has since been lost."""
+        is_busy = self._ready.is_set() and self.tenancy.idle_since is None
+        return is_busy and not self._must_go() and not self._view.serving(self.spec.model)
 
     def _can_hand_over(self) -> bool:
         if not self._nodes_that_are(Condition.LEAVING):

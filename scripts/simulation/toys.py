@@ -1,7 +1,7 @@
 """Models that need no MLX, and the services that would need a disk or a device."""
 
 import asyncio
-import zlib
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,7 +26,7 @@ JOB_SECONDS, LOAD_SECONDS = 0.02, 1.0
 
 def next_token(history: Sequence[int]) -> int:
     """Depends on every token, so that one lost or repeated shows."""
-    return zlib.crc32(bytes(history)) % 256
+    return hashlib.sha256(bytes(history)).digest()[0]
 
 
 def reply_to(prompt: Tokens, length: int) -> list[int]:
