@@ -4,34 +4,69 @@ python -m scripts.benchmark --shape 8b
 """
 
 import argparse
+import asyncio
 import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from scripts.contenders import Contender, mlx_lm_server, ringlet
-from scripts.loads import Load, interleave, measure, print_head, print_row, ratios, spread
+from scripts.loads import (
+    Load,
+    Reply,
+    interleave,
+    letters,
+    measure,
+    print_head,
+    print_row,
+    ratios,
+    spread,
+    stream,
+)
 from scripts.shapes import SHAPES, make_model
 
 
 def compare(contenders: Sequence[Contender], loads: Sequence[Load], rounds: int) -> None:
-    """Print a table. Each ratio is to the contender before, round by round."""
-    print_head("Streams", "Server", "First token, ms", "Tokens/s", "To the row above", "Peak, GB")
+    """Print a table. Ratios are taken round by round."""
+    ours = contenders[1].name.removeprefix("ringlet, ")
+    print_head(
+        "Load", "Server", "First token, ms", "Tokens/s", "To mlx-lm", f"To {ours}", "Peak, GB"
+    )
+    cached = 0
     for load in loads:
         results = interleave(contenders, partial(measure, load=load), rounds)
+        cached += sum(reply.cached for runs in results for run in runs for reply in run.replies)
         time.sleep(2.5)  # Memory is reported once a second, and then relayed.
         for i, (contender, runs) in enumerate(zip(contenders, results, strict=True)):
             print_row(
-                load.streams,
+                load,
                 contender.name,
                 spread((run.first_token * 1000 for run in runs), 0),
                 spread((run.rate for run in runs), 1),
-                ratios(runs, results[i - 1], lambda run: run.rate) if i else "",
+                *(ratios(runs, results[j], lambda run: run.rate) if i > j else "" for j in (0, 1)),
                 f"{contender.peak_memory() / 1e9:.2f}",
             )
+    accepted = sum(contender.guesses()[0] for contender in contenders[1:])
+    print(f"Prompt tokens found cached: {cached}. Guesses accepted: {accepted}.")
+
+
+def gaps(contender: Contender, prompt_tokens: int) -> None:
+    async def beside_a_long_prompt() -> tuple[Reply, float, float]:
+        began = time.perf_counter()
+        steady = asyncio.create_task(stream(contender, letters(16), 96))
+        await asyncio.sleep(1.5)
+        joined = time.perf_counter() - began
+        long = await stream(contender, letters(prompt_tokens), 1)
+        return await steady, joined, joined + long.arrivals[0]
+
+    reply, start, stop = asyncio.run(beside_a_long_prompt())
+    spans = [(start < b and a < stop, (b - a) * 1000) for a, b in pairwise(reply.arrivals)]
+    alone, beside = (spread((ms for meets, ms in spans if meets is x), 0) for x in (False, True))
+    print(f"{contender.name}: gaps of {alone} ms alone, and {beside} ms beside a long prompt")
 
 
 def main() -> None:
@@ -39,9 +74,14 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="400mb")
     parser.add_argument("--bits", type=int, choices=(4, 8), help="quantize the weights")
     parser.add_argument("--nodes", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 16])
-    parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--reply-tokens", type=int, default=128)
+    parser.add_argument(
+        "--loads",
+        type=Load.parse,
+        nargs="*",
+        default=[Load(streams, 128, 128) for streams in (1, 8, 16)],
+        help="each as STREAMSxPROMPTxREPLY, in tokens",
+    )
+    parser.add_argument("--gaps", type=int, metavar="TOKENS", help="a stream beside such a prompt")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--pin", action="store_true", help="give each process one core (Linux)")
     args = parser.parse_args()
@@ -50,10 +90,11 @@ def main() -> None:
         folder = make_model(scratch, args.shape, args.bits)
         servers = [mlx_lm_server(folder, scratch, pinned=args.pin)]
         servers += [ringlet(folder, scratch, count, pinned=args.pin) for count in args.nodes]
-        loads = [Load(n, args.prompt_tokens, args.reply_tokens) for n in sorted(args.streams)]
         with ThreadPoolExecutor() as starter:
             contenders = list(starter.map(stack.enter_context, servers))
-        compare(contenders, loads, args.rounds)
+        compare(contenders, args.loads, args.rounds)
+        for contender in contenders if args.gaps else ():
+            gaps(contender, args.gaps)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,21 @@
 """The servers that benchmarks compare, each on loopback."""
 
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from inference.group import Mode
 from node.process import NodeProcess, wait_for
+
+LOOPBACK = ("127.0.0.1", 0)
 
 
 @dataclass(frozen=True)
@@ -17,11 +23,19 @@ class Contender:
     name: str
     url: str
     model: str
-    peak_memory: Callable[[], int]  # MLX's count since the start, summed over processes.
+    peak_memory: Callable[[], int] = int  # MLX's count since the start, summed over processes.
     nodes: Sequence[NodeProcess] = ()  # The head first.
+    turn: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def guesses(self) -> tuple[int, int]:
+        """Those that were right, and all, since the model was loaded."""
+        time.sleep(2.5)  # They are reported once a second, and then relayed.
+        placements = self.nodes[0].ask("/v1/cluster")["placements"] if self.nodes else ()
+        seen = [each["activity"] for each in placements if each["model"] == self.model]
+        return sum(a["accepted_tokens"] for a in seen), sum(a["drafted_tokens"] for a in seen)
 
 
-def _on_core(core: int, pinned: bool) -> list[str]:
+def on_core(core: int, pinned: bool = True) -> list[str]:
     return ["taskset", "--cpu-list", str(core)] if pinned else []
 
 
@@ -35,9 +49,12 @@ def ringlet(
     options: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
     name: str | None = None,
+    mode: Mode = "pipeline",
 ) -> Iterator[Contender]:
     """A cluster of its own, asked through its head. One of the same name finds the same home."""
     name = name or f"ringlet, {count} node{'s' * (count > 1)}"
+    if mode == "tensor":
+        name, options = f"{name}, tensor", [*options, "--allow-tensor-parallel"]
     home = scratch / name
     home.mkdir(exist_ok=True)
     with ExitStack() as stack:
@@ -49,14 +66,16 @@ def ringlet(
                     home / f"n{index}.log",
                     ["--model-dir", str(folder), *options],
                     environment=environment,
-                    prefix=_on_core(index, pinned),
+                    prefix=on_core(index, pinned),
                 )
             )
             for index in range(count)
         ]
         for node in nodes:
             node.wait_for_members(count)
-        placed = nodes[0].ask("/v1/cluster/load", {"model": folder.name, "min_nodes": count})
+        placed = nodes[0].ask(
+            "/v1/cluster/load", {"model": folder.name, "min_nodes": count, "mode": mode}
+        )
         assert len(placed["stages"]) == count, placed
         head = next(n for n in nodes if n.ask("/v1/cluster")["self"] == placed["stages"][0]["node"])
 
@@ -68,25 +87,43 @@ def ringlet(
 
 
 @contextmanager
-def mlx_lm_server(folder: Path, scratch: Path, *, pinned: bool = False) -> Iterator[Contender]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    peak = scratch / "mlx_lm.peak"
-    command = [*_on_core(0, pinned), sys.executable, "-m", "scripts.baseline_server", str(peak)]
-    command += ["--model", str(folder), "--host", "127.0.0.1", "--port", str(port)]
+def mlx_lm_server(
+    folder: Path, scratch: Path, *, pinned: bool = False, ranks: int = 1
+) -> Iterator[Contender]:
+    """With several ranks it is tensor-parallel."""
+    with ExitStack() as probes:
+        sockets = [probes.enter_context(socket.create_server(LOOPBACK)) for _ in range(ranks + 1)]
+        port, *others = (each.getsockname()[1] for each in sockets)
+    (hosts := scratch / "ranks.json").write_text(json.dumps([[f"127.0.0.1:{p}"] for p in others]))
+    peaks = [scratch / f"mlx_lm-{rank}.peak" for rank in range(ranks)]
+    servers: list[subprocess.Popen[bytes]] = []
 
     def listens() -> bool:
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
 
-    variables = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
-    with (
-        (scratch / "mlx_lm.log").open("wb") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, env=variables) as server,
-    ):
-        try:
-            wait_for(listens, "mlx_lm.server", seconds=300)
-            url = f"http://127.0.0.1:{port}"
-            yield Contender("mlx_lm.server", url, str(folder), lambda: int(peak.read_text()))
-        finally:
-            server.kill()
+    @contextmanager
+    def turn() -> Iterator[None]:
+        """Its idle ranks would spin on the others' cores."""
+        for server in servers:
+            server.send_signal(signal.SIGCONT)
+        yield
+        for server in servers if ranks > 1 else ():
+            server.send_signal(signal.SIGSTOP)
+
+    with ExitStack() as stack:
+        log = stack.enter_context((scratch / "mlx_lm.log").open("wb"))
+        for rank, peak in enumerate(peaks):
+            command = [*on_core(rank, pinned), sys.executable, "-m", "scripts.baseline_server"]
+            command += [str(peak), "--model", str(folder), "--host", "127.0.0.1", f"--port={port}"]
+            variables = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+            if ranks > 1:
+                variables |= {"MLX_HOSTFILE": str(hosts), "MLX_RANK": str(rank)}
+            servers.append(subprocess.Popen(command, stdout=log, stderr=log, env=variables))
+            stack.enter_context(servers[-1])
+            stack.callback(servers[-1].kill)
+        wait_for(listens, "mlx_lm.server", seconds=300)
+        name, url = "mlx_lm.server" + f", {ranks} ranks" * (ranks > 1), f"http://127.0.0.1:{port}"
+        yield Contender(
+            name, url, str(folder), lambda: sum(int(p.read_text()) for p in peaks), turn=turn
+        )

@@ -15,6 +15,7 @@ import aiohttp
 from scripts.contenders import Contender
 
 T = TypeVar("T")
+C = TypeVar("C")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,13 @@ class Load:
     streams: int
     prompt_tokens: int
     reply_tokens: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Load":
+        return cls(*map(int, text.split("x")))
+
+    def __str__(self) -> str:
+        return f"{self.streams}x{self.prompt_tokens}x{self.reply_tokens}"
 
 
 @dataclass(frozen=True)
@@ -63,9 +71,11 @@ def letters(count: int) -> str:
     return "".join(random.choices(string.ascii_letters, k=count))
 
 
-async def stream(contender: Contender, prompt: str, tokens: int, temperature: float = 1) -> Reply:
+async def stream(
+    contender: Contender, prompt: str, tokens: int, temperature: float = 1, **fields: Any
+) -> Reply:
     body = {"model": contender.model, "prompt": prompt, "max_tokens": tokens, "stream": True}
-    body |= {"temperature": temperature, "stream_options": {"include_usage": True}}
+    body |= {"temperature": temperature, "stream_options": {"include_usage": True}, **fields}
     started, text, usage, arrivals = time.perf_counter(), "", None, []
     url, patient = f"{contender.url}/v1/completions", aiohttp.ClientTimeout(total=None)
     async with aiohttp.request("POST", url, json=body, timeout=patient) as response:
@@ -86,13 +96,12 @@ def measure(contender: Contender, load: Load) -> Run:
         prompts = (letters(load.prompt_tokens) for _ in range(load.streams))
         return await asyncio.gather(*(stream(contender, p, load.reply_tokens) for p in prompts))
 
-    started = time.perf_counter()
-    return Run(asyncio.run(replies()), time.perf_counter() - started)
+    with contender.turn():
+        started = time.perf_counter()
+        return Run(asyncio.run(replies()), time.perf_counter() - started)
 
 
-def interleave(
-    contenders: Sequence[Contender], run: Callable[[Contender], T], rounds: int
-) -> list[tuple[T, ...]]:
+def interleave(contenders: Sequence[C], run: Callable[[C], T], rounds: int) -> list[tuple[T, ...]]:
     """Each contender's results, from taking turns after a round of warm-up."""
     turns = [[run(contender) for contender in contenders] for _ in range(rounds + 1)]
     return list(zip(*turns[1:], strict=True))

@@ -21,6 +21,11 @@ class Host:
         """Runs a command on this host."""
         return ["ip", "netns", "exec", self.namespace]
 
+    def connect(self) -> None:
+        ip(f"-n {self.namespace} address add {self.address}/24 dev {INTERFACE}")
+        for interface in ("lo", INTERFACE):
+            ip(f"-n {self.namespace} link set {interface} up")
+
 
 def available() -> bool:
     return bool(shutil.which("ip")) and os.geteuid() == 0
@@ -33,17 +38,15 @@ def lan(count: int) -> Iterator[list[Host]]:
     hosts = [Host(f"{switch}-{index}", f"10.99.0.{index + 1}") for index in range(count)]
     with ExitStack() as made:
         for name in (switch, *(host.namespace for host in hosts)):
-            _ip(f"netns add {name}")
-            made.callback(_ip, f"netns delete {name}")
-        _ip(f"-n {switch} link add bridge0 up type bridge mcast_snooping 0")
+            ip(f"netns add {name}")
+            made.callback(ip, f"netns delete {name}")
+        ip(f"-n {switch} link add bridge0 up type bridge mcast_snooping 0")
         for index, host in enumerate(hosts):
             far_end = f"peer {INTERFACE} netns {host.namespace}"
-            _ip(f"-n {switch} link add port{index} up master bridge0 type veth {far_end}")
-            _ip(f"-n {host.namespace} address add {host.address}/24 dev {INTERFACE}")
-            for interface in ("lo", INTERFACE):
-                _ip(f"-n {host.namespace} link set {interface} up")
+            ip(f"-n {switch} link add port{index} up master bridge0 type veth {far_end}")
+            host.connect()
         yield hosts
 
 
-def _ip(arguments: str) -> None:
+def ip(arguments: str) -> None:
     subprocess.run(["ip", *arguments.split()], check=True)

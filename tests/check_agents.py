@@ -10,16 +10,16 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from scripts.checkpoints import write_weights
+from scripts.slow_lan import leave_the_network
 from tests.models import LLAMA, REAL_MODEL
 from tests.nodes import Nodes
 from tests.talkers import SCRIPTED, TAGGED, call, say
@@ -85,9 +85,9 @@ def completes_a_turn(name, home, url):
 
 
 def main(names):
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if not try_to_load_from_cache(REAL_MODEL, "tokenizer.json"):
         hf_hub_download(REAL_MODEL, "tokenizer.json")
-        os.execvp("unshare", ["unshare", "--net", sys.executable, "-m", __spec__.name, *names])
+    leave_the_network()
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     with tempfile.TemporaryDirectory() as scratch, Nodes(Path(scratch)) as nodes:
         model = write_weights(Path(scratch, "models/agent"), CONFIG)

@@ -1,0 +1,39 @@
+"""One stream's decode speed in tensor mode, on two nodes with a core each. Needs Linux.
+
+python -m scripts.benchmark_tensor
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from scripts.contenders import mlx_lm_server, ringlet
+from scripts.loads import Load, Run, interleave, measure, print_head, print_row, ratios, spread
+from scripts.shapes import make_model
+
+ROUNDS = 7
+
+
+def decode_rate(run: Run) -> float:
+    return run.replies[0].decode_rate
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = make_model(scratch := Path(name), "400mb")
+        with (
+            ringlet(folder, scratch, 1, pinned=True) as one,
+            mlx_lm_server(folder, scratch, pinned=True, ranks=2) as theirs,
+            ringlet(folder, scratch, 2, pinned=True, mode="tensor") as ours,
+        ):
+            contenders = [one, theirs, ours]
+            results = interleave(contenders, partial(measure, load=Load(1, 16, 48)), ROUNDS)
+            print_head("Server", "Tokens/s", "To 1 node", "To mlx-lm's", "Peak, GB")
+            for contender, runs in zip(contenders, results, strict=True):
+                shares = (ratios(runs, other, decode_rate) for other in results[:2])
+                peak = f"{contender.peak_memory() / 1e9:.2f}"
+                print_row(contender.name, spread(map(decode_rate, runs), 1), *shares, peak)
+
+
+if __name__ == "__main__":
+    main()
