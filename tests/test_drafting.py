@@ -130,8 +130,8 @@ def write_head(folder, kind):
     config = {"model_type": kind.removesuffix("_dflash")} | HEADS[kind][1]
     mx.random.seed(1)
     weights = dict(tree_flatten(module.Model(module.ModelConfig.from_dict(config)).parameters()))
-    # Or the guesses would hardly depend on the hidden states.
-    weights |= {name: 30 * weights[name] for name in weights if "v_proj" in name}
+    if kind == "qwen3_dflash":  # Or its guesses would hardly depend on the hidden states.
+        weights |= {name: 30 * weights[name] for name in weights if "v_proj" in name}
     folder.mkdir()
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     (folder / "config.json").write_text(json.dumps(config))
