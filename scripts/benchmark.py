@@ -60,7 +60,7 @@ def gaps(contender: Contender, prompt_tokens: int) -> None:
         steady = asyncio.create_task(stream(contender, letters(16), 96))
         await asyncio.sleep(1.5)
         joined = time.perf_counter() - began
-        long = await stream(contender, letters(prompt_tokens), 1)
+        long = await stream(contender, letters(prompt_tokens), 4)
         return await steady, joined, joined + long.arrivals[0]
 
     reply, start, stop = asyncio.run(beside_a_long_prompt())
