@@ -48,14 +48,14 @@ def best_score(scores):
         raise ValueError("there are no scores")
     return max(scores, key=lambda pair: pair[1])
 '''
-TEXTS = {  # With the temperature.
+TEXTS = {  # With the temperature, and the tokens of a reply.
     "Edit and repeat": (
         f"```python\n{CODE}```\n\nThe same code, with `scores` renamed to `results`:\n\n"
         "```python\ndef load_results(path):\n",
         0,
+        96,
     ),
-    "Prose": ("The history of the bicycle begins in", 0),
-    "No guess matches": (CODE, 2),
+    "No guess matches": (CODE, 2, 16),
 }
 
 
@@ -93,10 +93,8 @@ def delays(scratch: Path, rounds: int) -> None:
 
 
 def speculation(scratch: Path, rounds: int, folder: Path) -> None:
-    def ask(contender: Contender, prompt: str, temperature: float) -> tuple[Reply, list[int]]:
-        before = contender.guesses()
-        reply = asyncio.run(stream(contender, prompt, 96, temperature, seed=0))
-        return reply, [after - was for after, was in zip(contender.guesses(), before, strict=True)]
+    def ask(contender: Contender, prompt: str, temperature: float, tokens: int) -> Reply:
+        return asyncio.run(stream(contender, prompt, tokens, temperature, seed=0))
 
     (models := scratch / "models").mkdir()
     for name in ("off", "lookup"):
@@ -106,11 +104,13 @@ def speculation(scratch: Path, rounds: int, folder: Path) -> None:
     with slow_cluster(scratch, models, 2) as (node, delay):
         delay.value = 0.005
         pair = [Contender(name, node.url, name, nodes=[node]) for name in ("off", "lookup")]
-        for name, (prompt, temperature) in TEXTS.items():
-            results = interleave(pair, partial(ask, prompt=prompt, temperature=temperature), rounds)
-            plain, guessed = ([reply for reply, _ in runs] for runs in results)
+        for name, (prompt, temperature, tokens) in TEXTS.items():
+            before = pair[1].guesses()
+            turn = partial(ask, prompt=prompt, temperature=temperature, tokens=tokens)
+            # Short turns share the machine's drift, and so show a small difference.
+            plain, guessed = interleave(pair, turn, rounds * 96 // tokens)
             assert len({reply.text for reply in (*plain, *guessed)}) == 1, "the texts differ"
-            right, sent = map(sum, zip(*(counts for _, counts in results[1]), strict=True))
+            right, sent = (now - was for now, was in zip(pair[1].guesses(), before, strict=True))
             rates = (spread((r.decode_rate for r in replies), 1) for replies in (plain, guessed))
             print_row(
                 name, *rates, ratios(guessed, plain, lambda r: r.decode_rate), f"{right} of {sent}"

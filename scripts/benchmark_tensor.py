@@ -11,7 +11,7 @@ from scripts.contenders import mlx_lm_server, ringlet
 from scripts.loads import Load, Run, interleave, measure, print_head, print_row, ratios, spread
 from scripts.shapes import make_model
 
-ROUNDS = 7
+ROUNDS = 21
 
 
 def decode_rate(run: Run) -> float:
@@ -27,7 +27,7 @@ def main() -> None:
             ringlet(folder, scratch, 2, pinned=True, mode="tensor") as ours,
         ):
             contenders = [one, theirs, ours]
-            results = interleave(contenders, partial(measure, load=Load(1, 16, 48)), ROUNDS)
+            results = interleave(contenders, partial(measure, load=Load(1, 16, 24)), ROUNDS)
             print_head("Server", "Tokens/s", "To 1 node", "To mlx-lm's", "Peak, GB")
             for contender, runs in zip(contenders, results, strict=True):
                 shares = (ratios(runs, other, decode_rate) for other in results[:2])
