@@ -126,13 +126,27 @@ def test_a_node_that_is_needed_and_stays_away_is_named():
         simulate(scenario)
 
 
-def test_a_request_that_kills_nodes_is_retried_once():
+def test_a_reply_waits_for_a_link_between_two_stages():
+    async def scenario(world):
+        _, reply = await under_way(world, 2)
+        world.cut({"n1", "n2"}, {"n1", "n2"})
+        await asyncio.sleep(40)
+        assert not reply.done()
+        world.heal()
+        return await reply
+
+    assert simulate(scenario) == reply_to((1, 2), 100)
+
+
+@pytest.mark.parametrize("position", [0, 1], ids=["head", "stage"])
+def test_a_request_that_kills_nodes_is_retried_once(position):
     async def scenario(world):
         _, reply = await under_way(world, 6)
         while not reply.done():
-            for name, node in list(world.nodes.items()):
-                if any(p.phase == "ready" and not p.idle_since for p in node.view.own.placements):
-                    world.crash(name)
+            for p in [p for node in world.nodes.values() for p in node.view.own.placements]:
+                victim = p.spec.nodes[position]
+                if p.phase == "ready" and not p.idle_since and victim in world.nodes:
+                    world.crash(victim)
             await asyncio.sleep(0.01)
         assert len(world.nodes) == 5
         await reply

@@ -1,7 +1,7 @@
 """Carries a request from a pipeline that has ended to the next one."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
 from inference.failure import Failure, Kind
@@ -18,6 +18,7 @@ T = TypeVar("T")
 RETURN_SECONDS = 60.0  # How long a reply waits for a node that its model cannot do without.
 RETRY_SECONDS = 2.0
 NEWS_SECONDS = 0.25
+NOTICE_SECONDS = 2.0  # A stage's neighbour sees it go at once, and this node a heartbeat later.
 
 
 class Failover:
@@ -58,16 +59,23 @@ class Failover:
             # A group that fails twice at one point may be the cause, so a pipeline takes over.
             mode = "pipeline" if spec.group and progress() == reached else spec.asked_mode
             if progress() > reached:  # Losses count from the last progress.
-                reached, deadline, crashed = progress(), clock() + RETURN_SECONDS, set[str]()
+                reached, deadline = progress(), clock() + RETURN_SECONDS
+                suspects = dict[str, list[str]]()  # The nodes of each pipeline that lost one.
             else:
                 deadline += clock() - began if clock() - began > RETRY_SECONDS else 0
             await within(NEWS_SECONDS, self._until_gone(spec))
-            if loss.code == "node_lost" and any(map(view.is_failing, staying)):
-                crashed.add(spec.id)
-            if len(crashed) > 1:
+            if loss.code == "node_lost":
+                suspects[spec.id] = staying
+            if await self._crashed_twice(suspects.values()):
                 message = f"Nodes were lost twice at the same point of this request. {loss}"
                 raise Failure(Kind.UNAVAILABLE, f"{message} It is not tried again.", code=loss.code)
             spec = await self._next_pipeline(spec, mode, loss, deadline)
+
+    async def _crashed_twice(self, pipelines: Collection[list[str]]) -> bool:
+        def twice() -> bool:
+            return sum(any(map(self._view.is_failing, nodes)) for nodes in pipelines) > 1
+
+        return len(pipelines) > 1 and await within(NOTICE_SECONDS, self._view.until(twice))
 
     async def _until_gone(self, spec: PipelineSpec) -> None:
         view = self._view
@@ -88,7 +96,9 @@ class Failover:
                     Kind.CANNOT_FIT,
                     Kind.NOT_FOUND,
                 )
-                if not lacks or failure.code == "model_unloaded" or not self._missing(old):
+                # The placer may miss a node that this one reaches.
+                is_away = failure.code == "node_lost" or self._missing(old)
+                if not (lacks and is_away) or failure.code == "model_unloaded":
                     raise
                 why = str(failure)
                 await within(RETRY_SECONDS, self._until_others_than(members))
