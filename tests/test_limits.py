@@ -1,5 +1,6 @@
 """Bad and outsized input gets a refusal, and costs the node little."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.error import HTTPError
 
@@ -67,11 +68,12 @@ def test_a_full_queue_refuses_and_empties_when_its_clients_leave(node):
     def activity():
         return [p["activity"] for p in cluster(node)["placements"] if p["model"] == "long"]
 
-    body = {"model": "long", "prompt": ["a"] * 8, "n": 128, "max_tokens": 90_000, **NEVER_END}
+    body = {"model": "long", "prompt": "a", "n": 32, "max_tokens": 90_000, **NEVER_END}
     expected = complete(node, "long")
-    with ExitStack() as clients:
-        for _ in range(2):
-            clients.enter_context(node.open("/v1/completions", body | {"stream": True}))
+    with ExitStack() as clients, ThreadPoolExecutor(66) as pool:
+        for client in pool.map(node.open, ["/v1/completions"] * 66, [body | {"stream": True}] * 66):
+            clients.enter_context(client)
+        wait_for(lambda: activity()[0]["waiting"] == 2048, "the queue to fill")
         with pytest.raises(HTTPError) as refusal:
             node.open("/v1/completions", body)
     with refusal.value as response:

@@ -88,7 +88,7 @@ def test_a_stalled_reader_holds_back_only_itself(pair):
     def tokens():
         return sum(p["activity"]["tokens"] for p in cluster(pair[0])["placements"])
 
-    fields = {"model": "long", "prompt": "Once", "max_tokens": 90_000, "stream": True, "n": 32}
+    fields = {"model": "long", "prompt": "Once", "max_tokens": 90_000, "stream": True, "n": 128}
     body = json.dumps(fields | {"logprobs": 20} | NEVER_END).encode()
     expected, before = complete(pair[0], "long"), tokens()
     with socket.socket() as stalled:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 
-from inference.admission import too_long
+from inference.admission import MAX_RUNNING, too_long
 from inference.events import Event, Usage
 from inference.failure import as_failure
 from inference.jobs import Job, JobResult
@@ -23,6 +23,8 @@ from node.cluster.messages import DoJob, Generate
 from node.cluster.naming import Naming
 from node.cluster.placer import Placer
 from node.cluster.pool import Pool
+
+SHARE = MAX_RUNNING // 2  # Of one request's sequences at once, so that others find a place.
 
 
 class Reply:
@@ -43,6 +45,7 @@ class Reply:
         self._started: float | None = None
         self._first_token_at: float | None = None
         self._cached: dict[Transcript, int] = {}
+        self._share = asyncio.Semaphore(SHARE)
 
     async def ready(self) -> None:
         """Wait until the model is placed."""
@@ -75,7 +78,8 @@ class Reply:
     async def _relay(self, transcript: Transcript, outbox: Mailbox[Event | None]) -> None:
         try:
             attempt = partial(self._follow, transcript, outbox)
-            await self._ingress.failover.run(self.model, attempt, lambda: len(transcript.reply))
+            async with self._share:
+                await self._ingress.failover.run(self.model, attempt, lambda: len(transcript.reply))
             outbox.put(None)
         except Exception as error:  # noqa: BLE001 (raised again in `events`)
             outbox.close(as_failure(error))
