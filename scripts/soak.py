@@ -1,7 +1,7 @@
 """Check that a cluster neither leaks nor slows: python -m scripts.soak
 
 Two nodes take mixed, cancelled and failing requests between cycles of loading and unloading.
-Speed is tokens for each second of the nodes' CPU time, which other programs disturb little.
+A machine's speed drifts, so they are then timed in turns with two that have only warmed up.
 """
 
 import argparse
@@ -12,8 +12,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -21,6 +22,7 @@ import psutil
 
 from node.process import NodeProcess
 from scripts.checkpoints import END_TOKEN, write_tokenizer, write_weights
+from scripts.loads import interleave
 
 CONFIG = {
     "model_type": "llama",
@@ -72,24 +74,33 @@ def cycle(nodes: list[NodeProcess], seeds: range) -> Counter[str]:
     return kinds
 
 
-def measure(nodes: list[NodeProcess]) -> tuple[list[int], float]:
-    """Each node's resident bytes, and the speed."""
-    processes = [psutil.Process(node.process.pid) for node in nodes]
-
-    def speed() -> float:
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
-        body = {"model": "model", "prompt": "Once", "max_tokens": 200, **NEVER_END}
-        nodes[0].ask("/v1/completions", body)
-        return 200 / (sum(sum(process.cpu_times()[:2]) for process in processes) - before)
-
-    nodes[0].ask("/v1/cluster/load", {"model": "model", "min_nodes": 2})
-    rate = statistics.median(speed() for _ in range(7))
-    nodes[0].ask("/v1/cluster/unload", {"model": "model"})
+def resident_bytes(nodes: list[NodeProcess]) -> list[int]:
     time.sleep(2.5)  # Memory is reported once a second, and then relayed.
-    resident = [process.memory_info().rss for process in processes]
+    resident = [psutil.Process(node.process.pid).memory_info().rss for node in nodes]
     mlx = [node["memory"]["active"] for node in nodes[0].ask("/v1/cluster")["nodes"]]
-    print(f"resident {resident} B, of which MLX {mlx} B; {rate:.0f} tokens a CPU second")
-    return resident, rate
+    print(f"resident {resident} B, of which MLX {mlx} B")
+    return resident
+
+
+def reply_seconds(nodes: list[NodeProcess]) -> float:
+    body = {"model": "model", "prompt": "Once", "max_tokens": 50, **NEVER_END}
+    return float(nodes[0].ask("/v1/completions", body)["timings"]["decode_ms"] / 1000)
+
+
+@contextmanager
+def warm_pair(home: Path, model: Path, seeds: Iterator[range]) -> Iterator[list[NodeProcess]]:
+    home.mkdir()
+    options = ["--model-dir", str(model), "--min-nodes", "2"]
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(NodeProcess(name, home, home / f"{name}.log", options))
+            for name in ("a", "b")
+        ]
+        for node in nodes:
+            node.wait_for_members(2)
+        for _ in range(WARM_UP_CYCLES):
+            cycle(nodes, next(seeds))
+        yield nodes
 
 
 def main() -> None:
@@ -97,26 +108,20 @@ def main() -> None:
     parser.add_argument("--cycles", type=int, default=50)
     parser.add_argument("--requests", type=int, default=40, help="in each cycle")
     args = parser.parse_args()
+    seeds = (range(n, n + args.requests) for n in range(0, sys.maxsize, args.requests))
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        write_tokenizer(write_weights(home / "model", CONFIG), 512)
-        options = ["--model-dir", str(home / "model")]
-        nodes = [
-            stack.enter_context(NodeProcess(name, home, home / f"{name}.log", options))
-            for name in ("a", "b")
-        ]
-        for node in nodes:
-            node.wait_for_members(2)
-        seeds = (range(n, n + args.requests) for n in range(0, sys.maxsize, args.requests))
-        for _ in range(WARM_UP_CYCLES):
-            cycle(nodes, next(seeds))
-        warm_memory, warm_speed = measure(nodes)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        write_tokenizer(write_weights(model := scratch / "model", CONFIG), 512)
+        nodes = stack.enter_context(warm_pair(scratch / "soaked", model, seeds))
+        warm = resident_bytes(nodes)
         kinds = sum((cycle(nodes, next(seeds)) for _ in range(args.cycles)), Counter[str]())
-        memory, speed = measure(nodes)
-    growth = max(after / before for before, after in zip(warm_memory, memory, strict=True)) - 1
+        growth = max(b / a for a, b in zip(warm, resident_bytes(nodes), strict=True)) - 1
+        fresh = stack.enter_context(warm_pair(scratch / "fresh", model, seeds))
+        times = interleave([fresh, nodes], reply_seconds, 41)
+    speed = statistics.median(a / b for a, b in zip(*times, strict=True))
     print(f"{kinds.total()} requests {dict(kinds)} and {args.cycles} load cycles")
-    print(f"memory {growth:+.1%}, speed {speed / warm_speed - 1:+.1%}")
-    sys.exit(0 if growth <= MEMORY_TOLERANCE and speed / warm_speed >= 1 - SPEED_TOLERANCE else 1)
+    print(f"memory {growth:+.1%}, speed {speed - 1:+.1%}")
+    sys.exit(0 if growth <= MEMORY_TOLERANCE and speed >= 1 - SPEED_TOLERANCE else 1)
 
 
 if __name__ == "__main__":
