@@ -130,6 +130,13 @@ def test_the_disk_stays_within_its_limit_and_loses_the_ends_of_old_prefixes_firs
     assert disk.names() == {"a1", "a2", "b1", "b2", "b3"}
 
 
+def test_a_node_and_its_rank_count_each_others_files(tmp_path):
+    node, rank = Disk(tmp_path, 20_000), Disk(tmp_path, 20_000)
+    for block, disk in enumerate([node, *[rank] * 20, *[node] * 20]):
+        disk.write(str(block), {0: Piece("[]", {"keys": np.zeros(850, np.uint8)})})
+        assert sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= 22_000
+
+
 @given(
     st.booleans(),
     st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.integers(0, 60))),

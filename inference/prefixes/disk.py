@@ -73,7 +73,7 @@ def _check(block: str, slot: int, piece: Piece) -> str:
 class Disk:
     def __init__(self, folder: Path, limit: int) -> None:
         self.folder, self.limit = folder, limit
-        self._size: int | None = None  # Measured at the first write, and counted on from there.
+        self._allowance = 0  # Bytes to write before measuring again: others write here too.
         self._count = 0
         self._has_warned = False
         self.writer = ThreadPoolExecutor(1, "disk")  # For all that changes the folder, in order.
@@ -124,7 +124,7 @@ class Disk:
     def clear(self) -> None:
         for name in self.names():
             self._remove(self.folder / name)
-        self._size = None
+        self._allowance = 0
 
     def _write(self, block: str, pieces: Mapping[int, Piece]) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -132,21 +132,22 @@ class Disk:
         size = sum(map(len, files.values()))
         if size > self.limit:
             return
-        if self._size is None or self._size + size > self.limit or self._count >= MAX_BLOCKS:
-            self._size = self._trim(min(int(self.limit * TRIM_TO), self.limit - size))
+        if size > self._allowance or self._count >= MAX_BLOCKS:
+            self._allowance = max(size, int(self.limit * (1 - TRIM_TO)))
+            self._trim(self.limit - self._allowance)
         if shutil.disk_usage(self.folder).free - size < KEEP_FREE:
             raise OSError("the disk is nearly full")
         folder = self.folder / block
         folder.mkdir(mode=0o700, exist_ok=True)
-        self._size, self._count = self._size + size, self._count + 1
+        self._allowance, self._count = self._allowance - size, self._count + 1
         for slot, file in files.items():
             # Mode 0600. No fsync: what a power cut tears fails its check.
             with tempfile.NamedTemporaryFile(dir=folder, suffix=".tmp", delete=False) as draft:
                 draft.write(file)
             Path(draft.name).replace(self._file(block, slot))
 
-    def _trim(self, limit: int) -> int:
-        """Remove the least recently used blocks, and return the size of the rest."""
+    def _trim(self, limit: int) -> None:
+        """Remove the least recently used blocks."""
         found = []
         for folder in self.folder.iterdir():
             with suppress(OSError):
@@ -158,7 +159,6 @@ class Disk:
                 break
             self._remove(folder)
             total, self._count = total - size, self._count - 1
-        return total
 
     def _remove(self, path: Path) -> None:
         try:
