@@ -119,6 +119,24 @@ def test_a_growing_chat_looks_at_each_image_once_and_keeps_nothing_else(
     assert used[-1] <= used[-4]
 
 
+def test_a_chat_that_outgrows_the_gallery_looks_only_at_its_new_image(
+    backend, on_mlx, folder_of, monkeypatch
+):
+    folder, looks, look = folder_of("qwen3_vl"), [], Gallery._look
+    monkeypatch.setattr(Gallery, "_look", lambda self, data: looks.append(1) or look(self, data))
+    monkeypatch.setattr("inference.backend.views.BYTES_KEPT", 0)
+    images, turn = [noise(seed) for seed in range(4)], "# What is in this picture?\n"
+
+    async def chat():
+        async with local_ring(backend, folder, (0, 2, 4), PACE) as ring:
+            for journal in journals:
+                await ring.reply(journal)
+
+    journals = [on_mlx(journal_of, folder, turn * n, images[:n]) for n in (1, 2, 3, 4)]
+    asyncio.run(chat())
+    assert len(looks) == len(images)
+
+
 def settled_memory():
     gc.collect()
     mx.synchronize()

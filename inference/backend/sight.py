@@ -79,7 +79,7 @@ class Sight:
             if image.start >= places.stop:
                 break
             if len(prompt.shifts) == index + 1:
-                prompt.shifts.append(prompt.shifts[-1] + self._gallery.view(image).shift)
+                prompt.shifts.append(prompt.shifts[-1] + self._gallery.shift(image))
             before, after = prompt.shifts[index : index + 2]
             positions[:, max(0, image.stop - places.start) :] += after - before
             if shared := _overlap(image, places):

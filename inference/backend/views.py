@@ -16,6 +16,7 @@ from inference.backend.values import Arrays
 from inference.images import PlacedImage
 
 BYTES_KEPT = 256 * 2**20
+SHIFTS_KEPT = 4096
 
 _BY_TOKEN = ("inputs_embeds", "per_layer_inputs", "visual_pos_masks")
 _WHOLE = ("deepstack_visual_embeds", "cross_attention_states")
@@ -38,6 +39,7 @@ class Gallery:
     def __init__(self, model: Any, make_processor: Callable[[], Processor]) -> None:
         self._model, self._make_processor = model, make_processor
         self._views: dict[str, View] = {}  # Least recently used first.
+        self._shifts: dict[str, int] = {}  # The same.
 
     @cached_property
     def _processor(self) -> Processor:
@@ -49,6 +51,14 @@ class Gallery:
             del self._views[next(iter(self._views))]
         self._views[image.digest] = view
         return view
+
+    def shift(self, image: PlacedImage) -> int:
+        """It outlives the view: every turn needs all its images' shifts, even those of a prefix."""
+        known = self._shifts.pop(image.digest, None)
+        self._shifts[image.digest] = self.view(image).shift if known is None else known
+        if len(self._shifts) > SHIFTS_KEPT:
+            del self._shifts[next(iter(self._shifts))]
+        return self._shifts[image.digest]
 
     def _look(self, data: bytes) -> View:
         inputs, core = self._processor.process(data)
