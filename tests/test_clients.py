@@ -373,8 +373,13 @@ def test_the_openapi_description(node):
     described = node.ask("/openapi.json")
     schemas = described["components"]["schemas"]
     assert set(re.findall(r'schemas/([^"]+)"', json.dumps(described))) <= set(schemas)
-    for path, field in (("/v1/messages", "system"), ("/v1/cluster/load", "min_nodes")):
-        body = described["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+    for path, kind, field in (
+        ("/v1/messages", "application/json", "system"),
+        ("/v1/cluster/load", "application/json", "min_nodes"),
+        ("/v1/embeddings", "application/json", "dimensions"),
+        ("/v1/audio/transcriptions", "multipart/form-data", "language"),
+    ):
+        body = described["paths"][path]["post"]["requestBody"]["content"][kind]
         assert field in schemas[body["schema"]["$ref"].rpartition("/")[2]]["properties"]
 
 

@@ -11,6 +11,7 @@ from aiohttp import web
 from pydantic.json_schema import models_json_schema
 
 from node.dialects.anthropic.body import MessagesBody
+from node.dialects.audio import Processing, Transcription
 from node.dialects.base import Body, Json
 from node.dialects.ollama import body as ollama
 from node.dialects.openai.chat import ChatBody
@@ -50,8 +51,8 @@ def _describe(served: Iterable[web.AbstractRoute]) -> Json:
     paths: dict[str, Json] = {}
     for (path, method), handler in handlers.items():
         body = bodies[path, method]
-        schema = references[body, "validation"] if body else None
-        paths.setdefault(path, {})[method] = _operation(path, handler, schema)
+        content = _content(body, references[body, "validation"]) if body else None
+        paths.setdefault(path, {})[method] = _operation(path, handler, content)
     return {
         "openapi": "3.1.0",
         "info": {"title": "ringlet", "version": version("ringlet")},
@@ -66,11 +67,19 @@ def _describe(served: Iterable[web.AbstractRoute]) -> Json:
 
 def _body_of(handler: Callable[..., Any]) -> type[Body] | None:
     """The type of body that a handler names, so that a new route needs no entry here."""
-    named = inspect.getclosurevars(handler).globals.values()
+    variables = inspect.getclosurevars(handler)
+    named = [*variables.nonlocals.values(), *variables.globals.values()]
     return next((each for each in named if isinstance(each, type) and issubclass(each, Body)), None)
 
 
-def _operation(path: str, handler: Callable[..., Any], schema: Json | None) -> Json:
+def _content(body: type[Body], schema: Json) -> Json:
+    if body not in (Transcription, Processing):
+        return {"application/json": {"schema": schema}}
+    file = {"properties": {"file": {"type": "string", "format": "binary"}}, "required": ["file"]}
+    return {"multipart/form-data": {"schema": schema | file}}
+
+
+def _operation(path: str, handler: Callable[..., Any], content: Json | None) -> Json:
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"{(\w+)}", path)
@@ -83,7 +92,6 @@ def _operation(path: str, handler: Callable[..., Any], schema: Json | None) -> J
             "default": {"description": "An error, as JSON in the dialect's shape."},
         },
     }
-    if schema:
-        content = {"application/json": {"schema": schema}}
+    if content:
         operation["requestBody"] = {"required": True, "content": content}
     return operation
