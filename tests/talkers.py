@@ -5,6 +5,7 @@ conversation's last `say(...)` gives, at the sampler. All else is the product's 
 """
 
 import json
+import os
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
@@ -12,7 +13,9 @@ from tokenizers import AddedToken, Tokenizer
 from scripts.checkpoints import END_TOKEN, write_tokenizer
 from tests.models import LLAMA
 
-SCRIPTED = {"PYTHONPATH": str(Path(__file__).parent / "scripted")}
+_TESTS = Path(__file__).parent
+# The script is imported before the working folder is on the path, and must find this checkout.
+SCRIPTED = {"PYTHONPATH": os.pathsep.join(map(str, (_TESTS / "scripted", _TESTS.parent)))}
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 TAGGED = """
