@@ -32,11 +32,20 @@ class Eyes:
     _spellings: dict[str, Spelling] = field(default_factory=dict)  # Least recently used first.
     _lock: threading.Lock = field(default_factory=threading.Lock)  # One decoded image at a time.
 
+    def unreadable(self, images: Sequence[bytes]) -> set[bytes]:
+        if len(images) > MAX_IMAGES:
+            raise Failure(Kind.TOO_LARGE, f"A chat may have {MAX_IMAGES} images.", "messages")
+        refused = set()
+        for data in dict.fromkeys(images):
+            try:
+                self._spelling(hashlib.sha256(data).hexdigest(), data)
+            except Failure:
+                refused.add(data)
+        return refused
+
     def encode(
         self, text: str, images: Sequence[bytes], encode: Callable[[str], Tokens]
     ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
-        if len(images) > MAX_IMAGES:
-            raise Failure(Kind.TOO_LARGE, f"A chat may have {MAX_IMAGES} images.", "messages")
         first, *pieces = text.split(self.mark)
         if len(pieces) != len(images):
             message = (

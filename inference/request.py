@@ -9,6 +9,7 @@ Tokens = tuple[int, ...]
 Schema = dict[str, Any]
 
 IMAGE_MARK = "\ufdd0"  # A noncharacter: Unicode keeps these for a program's own use.
+UNSEEN_IMAGE = "[An image, which this model cannot see.]"
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from mlx_lm import load
 
 from inference.backend.eyes import load_eyes
 from inference.backend.reranking import CLOSING, OPENING
+from inference.request import UNSEEN_IMAGE
 from scripts import media_checkpoints as write
 from tests.models import BASE, NEVER_END
 from tests.nodes import Nodes, holders, sdk, send
@@ -182,6 +183,17 @@ def test_a_split_model_sees_from_any_node(two):
     assert len(holders(two[0], "seer")) == 2
     assert look(two[1], image_part(noise(0))) == pytest.approx(first, abs=1e-5)
     assert look(two[0], image_part(noise(1))) != pytest.approx(first, abs=1e-5)
+
+
+@pytest.mark.parametrize("bad", [noise(1)[:300], b"<svg/>" * 9], ids=["damaged", "no picture"])
+def test_an_unreadable_image_from_a_tool_does_not_end_the_chat(two, bad):
+    def tokens(role, part):
+        shown = {"role": role, "content": [image_part(noise(0)), part]}
+        return send(two[0], "/tokenize", {"model": "seer", "messages": [shown]})
+
+    status, answer = tokens("tool", image_part(bad))
+    assert (status, answer) == (200, tokens("tool", UNSEEN_IMAGE)[1])
+    assert tokens("user", image_part(bad))[0] == 400
 
 
 def test_urls_are_fetched_only_by_option_and_paths_never_read(two, tmp_path):

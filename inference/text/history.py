@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile, zip_longest
 
-from inference.request import IMAGE_MARK, Message, Tool
+from inference.request import IMAGE_MARK, UNSEEN_IMAGE, Message, Tool
 from inference.text.markup import Markup, definition
 
 Messages = Sequence[Message]
@@ -120,16 +120,21 @@ def tools_as_text(tools: Sequence[Tool], markup: Markup) -> Message:
     )
 
 
-def without_old_images(messages: Messages) -> list[Message]:
-    """For a model that cannot see. Only those that the user has just sent remain."""
+def without_unseen_images(messages: Messages, unseen: Collection[bytes]) -> list[Message]:
+    """Those that the user has just sent remain, to be refused. Others would end the chat."""
     latest = max((i for i, m in enumerate(messages) if m.role == "assistant"), default=-1)
-    note = "[An image, which this model cannot see.]"
     return [
-        message
-        if message.role == "user" and index > latest
-        else replace(message, content=message.content.replace(IMAGE_MARK, note), images=())
+        message if message.role == "user" and index > latest else _without(unseen, message)
         for index, message in enumerate(messages)
     ]
+
+
+def _without(unseen: Collection[bytes], message: Message) -> Message:
+    content, *pieces = message.content.split(IMAGE_MARK, len(message.images))
+    for image, piece in zip(message.images, pieces, strict=True):
+        content += (UNSEEN_IMAGE if image in unseen else IMAGE_MARK) + piece
+    seen = tuple(image for image in message.images if image not in unseen)
+    return replace(message, content=content, images=seen)
 
 
 def _result_as_text(message: Message) -> Message:

@@ -10,7 +10,7 @@ from inference.images import PlacedImage
 from inference.request import Chat, Journal, Prompt, Request, Sampling, Tokens
 from inference.text.card import ModelCard
 from inference.text.grammar import Grammar, needs_grammar
-from inference.text.history import without_old_images
+from inference.text.history import without_unseen_images
 from inference.text.marks import marks_in
 from inference.text.markup import Markup
 from inference.text.parser import State, state_after
@@ -111,10 +111,11 @@ class TextModel:
             self._refuse_huge(prompt, context, "prompt")
             return self.tokenizer.encode(prompt), ()
         eyes, encode = self.tokenizer.eyes, partial(self.tokenizer.encode, add_special_tokens=False)
-        if not eyes:
-            prompt = replace(prompt, messages=tuple(without_old_images(prompt.messages)))
-            if any(message.images for message in prompt.messages):
-                raise Failure(Kind.INVALID, "messages: this model takes no images.", "messages")
+        sent = [image for message in prompt.messages for image in message.images]
+        unseen = eyes.unreadable(sent) if eyes else set(sent)
+        prompt = replace(prompt, messages=tuple(without_unseen_images(prompt.messages, unseen)))
+        if not eyes and any(message.images for message in prompt.messages):
+            raise Failure(Kind.INVALID, "messages: this model takes no images.", "messages")
         text, images = self.tokenizer.render(prompt, arguments)
         self._refuse_huge(text, context, "messages")
         return eyes.encode(text, images, encode) if eyes and images else (encode(text), ())

@@ -4,11 +4,12 @@ import base64
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from inference.request import IMAGE_MARK, Message
+from inference.request import IMAGE_MARK, UNSEEN_IMAGE, Message
 
 Part = str | bytes  # Text, or an image file.
 
@@ -19,6 +20,9 @@ _IMAGE_FILE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM|II\*\0|MM\
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.I | re.M)
 
 
+class _NotAnImage(ValueError): ...
+
+
 def inline_image(source: Any) -> bytes:
     """From a data URL or bare base64. Nothing is fetched, and no file is opened."""
     encoded = re.sub(r"^data:[^,]*,", "", source.strip()) if isinstance(source, str) else ""
@@ -27,7 +31,7 @@ def inline_image(source: Any) -> bytes:
     except ValueError:
         image = b""
     if not _IMAGE_FILE.match(image):
-        raise ValueError(
+        raise _NotAnImage(
             "an image must be a picture as a data URL or base64, never a path; "
             "--allow-image-urls allows http(s) links"
         )
@@ -63,12 +67,17 @@ def _part(part: Any) -> Part:
 
 def result_of(output: Any) -> tuple[Part, ...]:
     """A tool may give any JSON, and a picture that cannot be read is no reason to stop."""
-    try:
-        if not isinstance(output, dict):
-            return parts_of(output)
-    except ValueError:
-        pass
+    with suppress(ValueError):
+        if isinstance(output, str | list):
+            return tuple(map(_result_part, output if isinstance(output, list) else [output]))
     return (json.dumps(output, ensure_ascii=False),)
+
+
+def _result_part(part: Any) -> Part:
+    try:
+        return _part(part)
+    except _NotAnImage:
+        return UNSEEN_IMAGE
 
 
 Result = Annotated[tuple[Part, ...], PlainValidator(result_of)]
