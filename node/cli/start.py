@@ -23,6 +23,8 @@ from node.config import (
     usable_addresses,
 )
 
+M_ARENA_MAX = -8  # From malloc.h.
+
 
 def start(
     context: typer.Context,
@@ -149,8 +151,12 @@ def _folder(path: Path) -> Path:
 
 def _run(config: Config) -> None:
     import asyncio
+    import ctypes
     import logging
+    import platform
 
+    if platform.libc_ver()[0] == "glibc":  # It cannot give back all of a thread's own arena.
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from node.app import run_node
 
