@@ -18,9 +18,10 @@ from mlx_lm import load
 from inference.backend.eyes import load_eyes
 from inference.backend.reranking import CLOSING, OPENING
 from inference.request import UNSEEN_IMAGE
+from node.process import wait_for
 from scripts import media_checkpoints as write
 from tests.models import BASE, NEVER_END
-from tests.nodes import Nodes, holders, sdk, send
+from tests.nodes import Nodes, cluster, holders, sdk, send
 from tests.pictures import image_part, noise
 
 QWEN = BASE | {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True}
@@ -127,7 +128,8 @@ def test_overlong_input_is_refused_unless_truncated(two):
     start = pytest.approx(embed(two[0], "raw", input="x" * 64)[0], abs=1e-5)
     assert embed(two[0], "raw", input=inputs, extra_body={"truncate": True})[1] == start
     assert np.array(client.embed("raw", inputs).embeddings[1]) == start
-    assert np.array(client.embeddings("raw", inputs[1]).embedding) == start
+    assert np.array(client.embeddings("raw", inputs[1], keep_alive="2h").embedding) == start
+    wait_for(lambda: 7200 in [p["ttl"] for p in cluster(two[0])["placements"]], "the new TTL")
 
 
 def test_decoder_reranking_equals_a_direct_computation(two, models, on_mlx):

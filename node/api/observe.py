@@ -38,6 +38,7 @@ class Meters:
 
 
 METERS = web.AppKey("meters", Meters)
+ANSWERED = web.RequestKey("answered", bool)  # Codex hangs up on the last event, before the end.
 _SUMMARY = web.RequestKey("summary", str)
 
 
@@ -65,6 +66,7 @@ async def observe(request: web.Request, handler: Handler) -> web.StreamResponse:
         return response
     finally:
         meters.working -= works
+        status = 200 if status == HUNG_UP and request.get(ANSWERED) else status
         seconds = time.perf_counter() - started
         # The route's pattern, since clients could make up paths without end.
         resource = request.match_info.route.resource

@@ -11,6 +11,7 @@ from pydantic import Field, field_validator
 from inference.jobs import JobResult
 from inference.request import Tokens
 from node.dialects.base import Body, Json
+from node.dialects.ollama.body import KeepAlive
 
 MAX_INPUTS = 2048
 MAX_LENGTH = 500_000  # Of one input, in characters or tokens.
@@ -56,6 +57,7 @@ class Embeddings(Body):
 class OllamaEmbed(Embeddings):
     input: tuple[str | Tokens, ...] = ()
     truncate: bool = True
+    keep_alive: KeepAlive | None = None
 
     def answer(self, model: str, result: JobResult) -> Json:
         vectors = [floats(row) for row in result.rows]

@@ -10,7 +10,7 @@ from aiohttp import web
 from inference.events import Event, Usage
 from inference.request import Chat
 from node.api.http import SERVICES, read_json
-from node.api.observe import note_usage
+from node.api.observe import ANSWERED, note_usage
 from node.api.pictures import inline_images
 from node.api.streaming import stream
 from node.cluster.services import Services
@@ -49,6 +49,7 @@ async def _events(request: web.Request, exchange: Exchange) -> AsyncGenerator[Ev
             async for event in events:
                 if isinstance(event, Usage):
                     note_usage(request, reply.model, usage := event)
+                    request[ANSWERED] = exchange.streams
                     if exchange.keep_seconds is not None:
                         await services.placer.keep(reply.model, exchange.keep_seconds)
                 yield event

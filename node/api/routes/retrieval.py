@@ -7,7 +7,7 @@ from aiohttp.typedefs import Handler
 
 from inference.jobs import Embed, JobResult, Rerank
 from inference.kinds import ModelKind
-from node.api.http import read_json
+from node.api.http import SERVICES, read_json
 from node.api.workers import find_worker
 from node.cluster.batches import in_batches
 from node.dialects.retrieval import Embeddings, OllamaEmbed, OllamaEmbedding, Reranking
@@ -20,6 +20,8 @@ def _embedder(dialect: type[Embeddings]) -> Handler:
         result = await in_batches(
             asked.input, lambda batch: work(Embed(batch, asked.dimensions)), truncate=asked.truncate
         )
+        if isinstance(asked, OllamaEmbed) and asked.keep_alive is not None:
+            await request.app[SERVICES].placer.keep(model, asked.keep_alive)
         return await _answer(asked, model, result)
 
     return embed

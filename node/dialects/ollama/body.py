@@ -26,6 +26,9 @@ def _seconds(duration: Any) -> float:
     return math.inf if text.startswith("-") and seconds else seconds
 
 
+KeepAlive = Annotated[float, PlainValidator(_seconds, json_schema_input_type=str | float)]
+
+
 class Options(SamplingBody):
     num_predict: int = -1  # Below 1, no limit.
     num_ctx: int = Field(default=0, ge=0)
@@ -41,9 +44,7 @@ class GenerationBody(ModelBody):
     options: Options = Options()
     format: Literal["", "json"] | Schema = ""
     think: bool | str | None = None
-    keep_alive: (
-        Annotated[float, PlainValidator(_seconds, json_schema_input_type=str | float)] | None
-    ) = None
+    keep_alive: KeepAlive | None = None
 
     def request(self, prompt: Prompt | None) -> Request:
         options, think = self.options, self.think
