@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from scripts.contenders import Contender, ringlet
-from scripts.loads import Load, Reply, interleave, letters, measure, ratios, spread, stream
+from scripts.loads import Reply, interleave, letters, ratios, spread, stream
 from scripts.shapes import SHAPES, make_model
 
 Start = Callable[..., AbstractContextManager[Contender]]
@@ -52,10 +52,18 @@ def agent(start: Start, _rounds: int) -> None:
 
 
 def decode(start: Start, rounds: int) -> None:
-    """Every request leaves a block to be written."""
+    """A reply that outlasts the wait for an idle moment, beside one that leaves blocks to write."""
+
+    async def rate(pair: Contender) -> float:
+        ending = asyncio.create_task(stream(pair, letters(2 * 260), 4))
+        await asyncio.sleep(0.1)
+        reply = await stream(pair, letters(16), 64)
+        await ending
+        return reply.decode_rate
+
     with start(name="off", options=["--disk-cache", "off"]) as off, start() as on:
-        without, within = interleave([off, on], partial(measure, load=Load(1, 260, 48)), rounds)
-    print("Decode, disk on to off:", ratios(within, without, lambda r: r.replies[0].decode_rate))
+        without, within = interleave([off, on], lambda pair: asyncio.run(rate(pair)), 3 * rounds)
+    print("Decode, disk on to off:", ratios(within, without, float))
 
 
 def main() -> None:
