@@ -15,6 +15,7 @@ from pathlib import Path
 from scripts.contenders import Contender, ringlet
 from scripts.loads import Reply, interleave, letters, ratios, spread, stream
 from scripts.shapes import SHAPES, make_model
+from scripts.soak import NEVER_END
 
 Start = Callable[..., AbstractContextManager[Contender]]
 
@@ -57,7 +58,7 @@ def decode(start: Start, rounds: int) -> None:
     async def rate(pair: Contender) -> float:
         ending = asyncio.create_task(stream(pair, letters(2 * 260), 4))
         await asyncio.sleep(0.1)
-        reply = await stream(pair, letters(16), 64)
+        reply = await stream(pair, letters(16), 64, **NEVER_END)
         await ending
         return reply.decode_rate
 
