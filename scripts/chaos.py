@@ -29,7 +29,8 @@ from scripts.checkpoints import write_tokenizer, write_weights
 from scripts.soak import CONFIG, NEVER_END
 
 NODES, STREAMS, KEY = 4, 8, "chaos"
-FAULTS = ("kill", "stop", "restart", "partition", "loss")
+LONGEST_PAUSE = {"kill": 5, "stop": 15, "restart": 5, "partition": 15, "loss": 15}  # Seconds.
+FAULTS = tuple(LONGEST_PAUSE)
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 LOSS_PERCENT, LOSS_SECONDS = 10, 2
 
@@ -172,7 +173,8 @@ def run(hosts: list[namespaces.Host], faults: int, home: Path) -> bool:
         median, longest = statistics.median(seconds), max(seconds)
         print(f"{kind}: {len(seconds)} faults; pause {median:.1f} s, at most {longest:.1f} s")
     print(dict(outcomes))
-    return outcomes.keys() <= {"equal", "ended with its ingress"}
+    is_quick = all(max(seconds) <= LONGEST_PAUSE[kind] for kind, seconds in pauses.items())
+    return is_quick and outcomes.keys() <= {"equal", "ended with its ingress"}
 
 
 def main() -> None:

@@ -19,7 +19,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Files with few tests and long waits. Begun last, one would leave the other workers idle.
-LONGEST_FIRST = ("failover", "real_model", "viewer", "operations", "membership", "doctor", "pool")
+LONGEST_FIRST = (
+    "tensor",
+    "failover",
+    "real_model",
+    "viewer",
+    "operations",
+    "membership",
+    "doctor",
+    "pool",
+    "drafting",
+)
 
 
 def pytest_collection_modifyitems(items):
