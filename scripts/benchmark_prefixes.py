@@ -58,7 +58,7 @@ def decode(start: Start, rounds: int) -> None:
     async def rate(pair: Contender) -> float:
         ending = asyncio.create_task(stream(pair, letters(2 * 260), 4))
         await asyncio.sleep(0.1)
-        reply = await stream(pair, letters(16), 64, **NEVER_END)
+        reply = await stream(pair, letters(16), 64, 1, **NEVER_END)
         await ending
         return reply.decode_rate
 
