@@ -57,6 +57,7 @@ class Engine:
         self._admission = Admission(scheduler, pace, room, wake, self._admitted.put, self._remove)
         self._keeper = Keeper(shard.prefix_costs, pace, scheduler, wake, room, archive)
         trims, has_room = shard.prefix_costs.trims, self._keeper.has_room
+        drafter = drafter if shard.checks_guesses else None
         self._speculator = Speculator(
             scheduler, drafter, policy or Policy(), trims=trims, has_room=has_room
         )

@@ -26,6 +26,10 @@ class LoadedShard(Protocol):
         """Whether several sequences may decode in one step."""
 
     @property
+    def checks_guesses(self) -> bool:
+        """Whether a step of several tokens gives what a step for each would."""
+
+    @property
     def prefix_costs(self) -> PrefixCosts:
         """Of the whole model."""
 

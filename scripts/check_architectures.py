@@ -50,6 +50,7 @@ class Mismatch(Exception):
 class Outcome:
     why_whole: str | None
     batches: bool
+    checks_guesses: bool
 
 
 @dataclass
@@ -114,7 +115,8 @@ async def check(backend: Backend, folder: Path, *, every_cut: bool = False) -> O
         bounds, oracle = (0, *split, len(profile.layers)), Oracle({journals[1].prompt: expected[1]})
         async with local_ring(backend, folder, bounds, PACE, draft=oracle, policy=Eager()) as ring:
             guessed = await ring.reply(journals[1])
-            if not 0 < (seen := ring.engine.activity()).accepted_tokens < seen.drafted_tokens:
+            seen = ring.engine.activity()
+            if ring.shards[0].checks_guesses and not 0 < seen.accepted_tokens < seen.drafted_tokens:
                 raise Mismatch(f"guesses were not both kept and taken back, cut at {split}")
             alone = await ring.reply(journals[0])
             beside = await together(*map(ring.reply, journals))
@@ -122,9 +124,11 @@ async def check(backend: Backend, folder: Path, *, every_cut: bool = False) -> O
                 raise Mismatch(f"no prefix was reused, cut at {split}")
         compare(guessed, expected[1], f"with guesses, cut at {split}")
         compare(alone, expected[0], f"alone, cut at {split}")
-        for got, wanted in zip(beside, expected, strict=True):
+        # The last resumes a kept prompt in other chunks, which changes mlx-lm's answer too.
+        comparable = len(journals) - (not ring.shards[0].checks_guesses)
+        for got, wanted in zip(beside[:comparable], expected, strict=False):
             compare(got, wanted, f"beside other requests, cut at {split}")
-    return Outcome(profile.why_whole, ring.shards[0].batches)
+    return Outcome(profile.why_whole, ring.shards[0].batches, ring.shards[0].checks_guesses)
 
 
 async def check_all(configs: dict[str, Config], every_cut: bool) -> bool:
@@ -143,6 +147,8 @@ async def check_all(configs: dict[str, Config], every_cut: bool) -> bool:
             print(f"{name}: runs whole: {outcome.why_whole}", flush=True)
         if not outcome.batches:
             print(f"{name}: decodes one sequence a step", flush=True)
+        if not outcome.checks_guesses:
+            print(f"{name}: does not speculate", flush=True)
     split = len(configs) - whole - wrong
     print(f"{len(configs)} architectures: {split} equal when split, {whole} whole, {wrong} wrong")
     return not wrong and whole <= MOST_RUN_WHOLE

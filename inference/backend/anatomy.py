@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # These run batched without complaint, but take padding for positions, which changes their logits.
 WRONG_IN_BATCHES = frozenset({"afm7", "minimax_m3_vl", "mllama"})
+# These mask a step of several tokens otherwise than steps of one.
+WRONG_WITH_GUESSES = frozenset({"phi3small", "plamo3"})
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Anatomy:
     wiring: Wiring | None  # None for a model that must run whole.
     vocabulary: int
     batches: bool
+    checks_guesses: bool
     lazy: bool  # Whether a decode step evaluates nothing, and so can be built ahead.
     plain: frozenset[adapter.Place]
     window: int  # The most tokens that any other KV holds; 0 for no limit.
@@ -77,7 +80,8 @@ def dissect(model: Any) -> Anatomy:
     plain = adapter.plain_places(cache, 3)
     probe = _Probe(cache, plain, _can_pack(model, plain))
     across = getattr(model, "attends_across", False)  # Of a VisionModel.
-    traits = vocabulary, _can_batch(model), _decodes_lazily(model), plain, probe.window, across
+    steps = _can_batch(model), _name_of(model) not in WRONG_WITH_GUESSES, _decodes_lazily(model)
+    traits = vocabulary, *steps, plain, probe.window, across
     model.update(blanks)  # Some forwards replace their weights.
     try:
         wiring = trace(model, weights)
@@ -86,6 +90,11 @@ def dissect(model: Any) -> Anatomy:
         layers = (probe.layer(0, range(len(cache))), *[LayerSize(0)] * (count - 1))
         return Anatomy(ModelProfile(layers, total, (), why_whole=str(reason)), None, *traits)
     return Anatomy(_profile(wiring, weights, probe), wiring, *traits)
+
+
+def _name_of(model: Any) -> str:
+    inner = model.get("whole", model)  # Of a VisionModel.
+    return type(inner).__module__.rpartition(".")[2]
 
 
 def _prefill(model: Any, length: int) -> tuple[adapter.Slots, int]:
@@ -113,8 +122,7 @@ def _can_pack(model: Any, plain: frozenset[adapter.Place]) -> bool:
 
 def _can_batch(model: Any) -> bool:
     """Try all that decoding in a group does to a cache."""
-    inner = model.get("whole", model)  # Of a VisionModel.
-    if type(inner).__module__.rpartition(".")[2] in WRONG_IN_BATCHES:
+    if _name_of(model) in WRONG_IN_BATCHES:
         return False
     try:
         batch = adapter.merged([_prefill(model, length)[0] for length in (2, 3, 4)])

@@ -73,6 +73,7 @@ class ModelShard:
         """`tokenizer` loads the model's, which only a grammar needs."""
         self._tokenizer = cache(tokenizer)
         self.vocabulary, self.batches = anatomy.vocabulary, anatomy.batches
+        self.checks_guesses = anatomy.checks_guesses
         self._section = section
         self._guesser: Guesser | None = None
         self.prefix_costs, self._shelf = anatomy.prefix_costs, shelf

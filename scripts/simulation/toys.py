@@ -38,6 +38,7 @@ def reply_to(prompt: Tokens, length: int) -> list[int]:
 
 class ToyShard:
     vocabulary, batches, prefix_costs = 256, True, PrefixCosts(12_000)
+    checks_guesses = True
 
     def __init__(self) -> None:
         self._caches: dict[int, list[int]] = {}
