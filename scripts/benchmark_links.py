@@ -63,7 +63,7 @@ TEXTS = {  # With the temperature, and the tokens of a reply.
 def slow_cluster(home: Path, models: Path, count: int) -> Iterator[tuple[NodeProcess, Any]]:
     """The first node, and the delay. Nodes take the cores in turn."""
     home.mkdir(exist_ok=True)
-    with slow_lan(count) as (hosts, delay), ExitStack() as stack:
+    with slow_lan(count, joins=True) as (hosts, delay), ExitStack() as stack:
         options = ["--model-dir", str(models), "--interface", INTERFACE, "--host", "127.0.0.1"]
         options += ["--no-mdns", "--peer-port", str(PEER_PORT), "--min-nodes", str(count)]
         nodes = []

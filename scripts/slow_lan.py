@@ -28,17 +28,18 @@ def leave_the_network() -> None:
 
 
 @contextmanager
-def slow_lan(count: int) -> Iterator[tuple[list[Host], Any]]:
+def slow_lan(count: int, *, joins: bool = False) -> Iterator[tuple[list[Host], Any]]:
     """The hosts, and the one-way delay, whose `value` is in seconds.
 
-    This process is on the first host, so it must have left the network.
+    If this process `joins`, it is on the first host, so it must have left the network.
     """
     name, forking = f"ringlet-{secrets.token_hex(3)}", multiprocessing.get_context("fork")
     hosts = [Host(f"{name}-{index}", f"10.99.0.{index + 1}") for index in range(count)]
     delay, tunnels = forking.RawValue("d", 0), {}
     with ExitStack() as made:
         for index, host in reversed(list(enumerate(hosts))):
-            ip(f"netns add {host.namespace}" if index else f"netns attach {name}-0 {os.getpid()}")
+            is_here = joins and index == 0
+            ip(f"netns attach {name}-0 {os.getpid()}" if is_here else f"netns add {host.namespace}")
             made.callback(ip, f"netns delete {host.namespace}")
             tunnel = tunnels[socket.inet_aton(host.address)] = os.open("/dev/net/tun", os.O_RDWR)
             made.callback(os.close, tunnel)

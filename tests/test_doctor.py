@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ from node.doctor import machine
 from node.home import cluster_key, set_cluster_key
 from node.process import wait_for
 from scripts import namespaces
+from scripts.slow_lan import slow_lan
 from tests.commands import command_line, fake_mac
 
 needs_namespaces = pytest.mark.skipif(not namespaces.available(), reason="needs root and iproute2")
@@ -83,20 +85,18 @@ def test_peers_with_another_key_another_version_or_a_closed_port(nodes, pair, ta
 
 
 @needs_namespaces
+@pytest.mark.skipif(not Path("/dev/net/tun").exists(), reason="needs TUN devices")
 def test_a_slow_link_and_members_that_multicast_does_not_reach(nodes):
-    hosts = nodes.enter_context(namespaces.lan(2))
-    small_packets = f"ip link set {namespaces.INTERFACE} mtu 180"  # tbf drops any over its burst.
-    subprocess.run([*hosts[1].prefix, *small_packets.split()], check=True)
+    hosts, delay = nodes.enter_context(slow_lan(2))
+    delay.value = 0.01
     options = ("--interface", namespaces.INTERFACE, "--no-mdns", "--peer-port", 7001)
-    first = nodes.start(*options, prefix=hosts[0].prefix)
-    nodes.start(*options, "--peer", f"{hosts[0].address}:7001", prefix=hosts[1].prefix)
+    first = nodes.start(*options, "--open", prefix=hosts[0].prefix)
+    joining = ("--open", "--peer", f"{hosts[0].address}:7001")
+    nodes.start(*options, *joining, home=nodes.folder / "second", prefix=hosts[1].prefix)
     wait_for(lambda: "joined" in first.log, "the cluster")
-    slow = f"tc qdisc add dev {namespaces.INTERFACE} root tbf rate 20kbit burst 200 limit 50000"
-    subprocess.run([*hosts[1].prefix, *slow.split()], check=True)
     findings = wait_for(
         lambda: "link" in complaints(found := on_host(hosts[0], nodes.home)) and found, "slowness"
     )
-    subprocess.run([*hosts[1].prefix, *slow.replace("add", "del").split()[:6]], check=True)
     assert complaints(findings, "'n1' and 'n2'") == {"link": "warning"}
     assert complaints(findings, "'n1'")["multicast"] == "warning"
 

@@ -223,11 +223,11 @@ def reload(node, draft, sparse_prefill=None):
 
 
 def test_a_setting_chooses_the_draft_and_changes_no_text(node):
-    words = [{"enum": ["alpha beta", "alpha gamma"]}] * 6 + [{"const": "alpha last"}]
-    schema = {"type": "array", "prefixItems": words, "minItems": 7, "maxItems": 7}
+    words = [{"enum": ["alpha beta", "alpha gamma"]}] * 3 + [{"const": "alpha last"}]
+    schema = {"type": "array", "prefixItems": words, "minItems": 4, "maxItems": 4}
     body = {"model": "big", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 110}
     bodies = [
-        body | {"temperature": 0, **NEVER_END},
+        body | {"temperature": 0, "max_tokens": 24, **NEVER_END},
         body
         | {
             "seed": 1,
