@@ -87,8 +87,8 @@ async def stream(
                 if piece := "".join(choice["text"] for choice in chunk["choices"]):
                     text += piece
                     arrivals.append(time.perf_counter() - started)
-    assert arrivals and usage, f"{contender.name} sent no whole reply"
-    return Reply(text, usage, arrivals)
+    assert usage, f"{contender.name} sent no whole reply"
+    return Reply(text, usage, arrivals or [time.perf_counter() - started])  # It may end at once.
 
 
 def measure(contender: Contender, load: Load) -> Run:

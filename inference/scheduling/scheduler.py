@@ -19,16 +19,24 @@ class Pace:
     stages: int = 1  # Also the number of steps in flight.
     groups: int = 1  # Decode groups to aim for.
     rows: int = MAX_ROWS
-    chunk: int = 512  # Prompt tokens in a step, and between two decode steps.
+    chunk: int = 512  # Prompt tokens in a step.
     lone_chunk: int = 2048  # The same for a sequence that has the pipeline to itself.
     block: int = 256  # Tokens in a block of a kept prefix.
+    chunks_per_turn: int = 1  # Between two decode steps, each of which leaves a stage idle.
 
     @classmethod
     def of(cls, *, stages: int, devices: int, batches: bool, on_cpu: bool) -> "Pace":
         chunk = 128 if on_cpu else 512
         # Several stages all work on a long prompt only if it comes in small chunks.
         lone_chunk = 4 * chunk if stages == 1 else chunk
-        return cls(stages, devices, MAX_ROWS if batches else 1, chunk, lone_chunk)
+        return cls(
+            stages,
+            devices,
+            MAX_ROWS if batches else 1,
+            chunk,
+            lone_chunk,
+            chunks_per_turn=512 // chunk,
+        )
 
 
 class Scheduler:
@@ -41,7 +49,7 @@ class Scheduler:
         self._to_free: list[int] = []
         self._operations: list[Operation] = []
         self._in_ring: dict[int, list[Sequence]] = {}
-        self._prefill_credit = pace.chunk
+        self._prefill_credit = pace.chunk * pace.chunks_per_turn
         self._oldest_has_turn = itertools.cycle((True, False))
 
     def add(self, sequence: Sequence) -> None:
@@ -124,7 +132,7 @@ class Scheduler:
     def _decode(self, group: list[Sequence]) -> Step:
         self._groups.remove(group)
         self._groups.append(group)
-        self._prefill_credit = self._pace.chunk
+        self._prefill_credit = self._pace.chunk * self._pace.chunks_per_turn
         return self._step(Work.DECODE, [s for s in group if s.can_decode], 1)
 
     def _step(
