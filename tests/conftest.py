@@ -5,6 +5,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import asyncio
+import signal
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,9 @@ from networking.interfaces import loopback_name
 from scripts.checkpoints import write_tokenizer, write_weights
 from tests.models import LLAMA
 from tests.nodes import Nodes
+
+# Run in a script's background, this and every process that it starts would ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
 settings.load_profile("seeded")

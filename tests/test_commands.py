@@ -7,6 +7,7 @@ import socket
 import subprocess
 from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 
 from node.cli.display import Bar, bars
@@ -123,6 +124,8 @@ def test_a_conversation_on_a_terminal_keeps_its_history(two, home):
                 expect("Waiting for the first token")
                 expect("a second]")
         expect("> ")
+        # readline misses a signal that comes between its prompt and its wait for a key.
+        wait_for(lambda: psutil.Process(process.pid).status() == "sleeping", "it to read")
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 0
     wait_for(lambda: len(prompt_tokens()) == before + 3, "the log")

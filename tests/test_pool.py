@@ -119,7 +119,7 @@ def test_leases_grow_for_a_long_prompt_and_shrink_after(node):
     assert texts[0] == texts[1]
     wait_for(lambda: used() == idle, "the lease to shrink")
     body = {"model": "a", "prompt": "x" * longest, "max_tokens": 5000, **NEVER_END}
-    status, answer = send(node, "/v1/completions", body)
+    status, answer = send(node, "/v1/completions", body | {"temperature": 0})
     assert (status, answer["error"]["code"]) == (503, "out_of_memory")
 
 
