@@ -1,6 +1,8 @@
 """Checks trained models of each kind through two nodes, and times embeddings.
 
-python -m scripts.check_media [embed] [rerank] [transcribe] [see] [speed]
+OPENBLAS_NUM_THREADS=1 python -m scripts.check_media [embed] [rerank] [transcribe] [see] [speed]
+
+Without that variable the library would use every core, and a node only one.
 """
 
 import base64
