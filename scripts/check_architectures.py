@@ -37,7 +37,7 @@ from scripts.local_ring import local_ring
 MOST_RUN_WHOLE = 5
 VOCABULARY = 32
 LENGTHS = ((23, 9), (5, 12), (1, 4), (14, 3), (9, 7))  # Of prompt and reply.
-PACE = Pace(chunk=8, lone_chunk=8, block=8)
+PACE = Pace(chunk=8, lone_chunk=8, block=8, turn=8)
 # Random models repeat themselves, so equal tokens alone would prove little.
 LOGPROB_TOLERANCE = 1e-3
 

@@ -23,7 +23,7 @@ from scripts.local_ring import local_ring
 from tests.models import BASE, BY_CACHE, LLAMA, NEVER_END
 from tests.nodes import Nodes, cluster, send
 
-PACE = Pace(chunk=8, lone_chunk=16, block=8)
+PACE = Pace(chunk=8, lone_chunk=16, block=8, turn=8)
 GREEDY = Sampling(temperature=0)
 SAMPLINGS = (
     GREEDY,

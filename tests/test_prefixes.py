@@ -21,7 +21,7 @@ from scripts.check_architectures import compare, reference
 from scripts.local_ring import local_ring
 from tests.models import BY_CACHE, LLAMA
 
-PACE = Pace(chunk=8, lone_chunk=16, block=8)
+PACE = Pace(chunk=8, lone_chunk=16, block=8, turn=8)
 GREEDY = Sampling(temperature=0)
 
 

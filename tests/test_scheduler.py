@@ -26,7 +26,7 @@ def steps_one_by_one(scheduler):
 
 
 def test_chunks_of_a_prompt_follow_each_other_round_the_ring():
-    scheduler, _ = scheduler_with(Pace(stages=3, chunk=4, lone_chunk=4), (100, 1))
+    scheduler, _ = scheduler_with(Pace(stages=2, chunk=4, lone_chunk=4), (100, 1))
     steps = list(iter(scheduler.next_step, None))
     assert [(step.rows[0].start, len(step.rows[0].tokens)) for step in steps] == [
         (0, 4),
@@ -36,9 +36,38 @@ def test_chunks_of_a_prompt_follow_each_other_round_the_ring():
 
 
 def test_a_short_request_passes_a_long_prompt_and_decodes_between_its_chunks():
-    scheduler, _ = scheduler_with(Pace(chunk=4), (41, 1), (3, 3))
+    scheduler, _ = scheduler_with(Pace(chunk=4, turn=4), (41, 1), (3, 3))
     order = [step.rows[0].sequence for step in steps_one_by_one(scheduler)]
     assert order[:8] == [0, 1, 1, 0, 1, 0, 1, 0]
+
+
+def steps_in_a_full_ring(scheduler):
+    ring = deque()
+    while (step := scheduler.next_step()) or ring:
+        if step:
+            ring.append(step)
+            yield step
+        else:
+            scheduler.land(ring.popleft())
+
+
+def test_a_burst_of_short_prompts_leaves_no_straggler():
+    scheduler, _ = scheduler_with(Pace(stages=2, groups=2, chunk=128), *[(128, 3)] * 8)
+    steps = [(step.work, len(step.rows)) for step in steps_in_a_full_ring(scheduler)]
+    assert steps == [(Work.PREFILL, 1)] * 8 + [(Work.DECODE, 4)] * 6
+
+
+def test_a_stream_of_newcomers_holds_a_reply_up_for_two_turns_and_a_ring_at_most():
+    pace = Pace(stages=2, chunk=4, turn=8)
+    scheduler, _ = scheduler_with(pace, (2, 40))
+    newcomers = (Sequence(i, Journal((1,) * 5, 1)) for i in range(1, 25))
+    waited, longest = 0, 0
+    for step in steps_in_a_full_ring(scheduler):
+        waited = 0 if step.rows[0].sequence == 0 else waited + len(step.rows[0].tokens)
+        longest = max(longest, waited)
+        if newcomer := next(newcomers, None):
+            scheduler.add(newcomer)
+    assert pace.turn <= longest <= 2 * pace.turn + (pace.stages + 1) * pace.chunk
 
 
 def test_sequences_decode_in_one_step():
@@ -69,14 +98,14 @@ def test_choose_group(groups, length, aim, expected):
     st.randoms(use_true_random=False),
 )
 def test_every_position_runs_once_in_order_and_every_cache_is_freed(lengths, stages, rows, draw):
-    scheduler, live = scheduler_with(Pace(stages, stages, rows, 4, 8), *lengths)
+    scheduler, live = scheduler_with(Pace(stages, stages, rows, 4, 8, turn=4), *lengths)
     ring, cached, freed, decoded = deque(), {}, set(), Counter()
     while live or ring or cached:
         if live and draw.randrange(40) == 39:
             scheduler.remove(live.pop(draw.randrange(len(live))))
         if step := scheduler.next_step():
             ring.append(step)
-            assert len(ring) <= stages and len(step.rows) <= rows
+            assert len(ring) <= stages + 1 and len(step.rows) <= rows
             for sequence in step.free:
                 cached.pop(sequence, None)
                 freed.add(sequence)

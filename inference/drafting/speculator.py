@@ -63,7 +63,7 @@ class Speculator:
 
     async def next_step(self) -> Step | None:
         run, scheduler = self._run, self._scheduler
-        if not run or not self._is_alone(run) or not scheduler.has_place:
+        if not run or not self._is_alone(run) or not scheduler.has_idle_stage:
             return None
         sequence, began = run.sequence, time.perf_counter()
         width, due = self._width(run), max(0, sequence.known - sequence.scheduled)

@@ -16,27 +16,20 @@ SCORE_CHUNK = 128  # Scoring holds a chunk x vocabulary array of float32.
 
 @dataclass(frozen=True)
 class Pace:
-    stages: int = 1  # Also the number of steps in flight.
+    stages: int = 1
     groups: int = 1  # Decode groups to aim for.
     rows: int = MAX_ROWS
     chunk: int = 512  # Prompt tokens in a step.
     lone_chunk: int = 2048  # The same for a sequence that has the pipeline to itself.
     block: int = 256  # Tokens in a block of a kept prefix.
-    chunks_per_turn: int = 1  # Between two decode steps, each of which leaves a stage idle.
+    turn: int = 512  # Prompt tokens between two decode steps.
 
     @classmethod
     def of(cls, *, stages: int, devices: int, batches: bool, on_cpu: bool) -> "Pace":
         chunk = 128 if on_cpu else 512
         # Several stages all work on a long prompt only if it comes in small chunks.
         lone_chunk = 4 * chunk if stages == 1 else chunk
-        return cls(
-            stages,
-            devices,
-            MAX_ROWS if batches else 1,
-            chunk,
-            lone_chunk,
-            chunks_per_turn=512 // chunk,
-        )
+        return cls(stages, devices, MAX_ROWS if batches else 1, chunk, lone_chunk)
 
 
 class Scheduler:
@@ -49,7 +42,7 @@ class Scheduler:
         self._to_free: list[int] = []
         self._operations: list[Operation] = []
         self._in_ring: dict[int, list[Sequence]] = {}
-        self._prefill_credit = pace.chunk * pace.chunks_per_turn
+        self._prefilled = 0  # Tokens, since the last decode step.
         self._oldest_has_turn = itertools.cycle((True, False))
 
     def add(self, sequence: Sequence) -> None:
@@ -66,7 +59,7 @@ class Scheduler:
         self._operations += operations
 
     @property
-    def has_place(self) -> bool:
+    def has_idle_stage(self) -> bool:
         return len(self._in_ring) < self._pace.stages
 
     @property
@@ -79,13 +72,16 @@ class Scheduler:
         return self._step(Work.VERIFY, [sequence], count, guesses)
 
     def next_step(self) -> Step | None:
-        if not self.has_place:
+        # One step more than there are stages, so that none idles while a chunk is on the wire.
+        if len(self._in_ring) > self._pace.stages:
             return None
         running = list(self._sequences.values())
-        self._seat(running)
-        group = next(filter(_is_ready, self._groups), None)
         prefilling = [s for s in running if s.prefill_left or not s.has_run]
-        if prefilling and (not group or self._prefill_credit > 0):
+        is_prefills_turn = self._is_prefills_turn(sum(s.prefill_left for s in prefilling))
+        # In that turn, a group waits for a newcomer's last chunk.
+        self._seat(s for s in running if s.can_decode or (is_prefills_turn and not s.prefill_left))
+        group = next(filter(_is_ready, self._groups), None)
+        if prefilling and (not group or is_prefills_turn):
             return self._prefill(prefilling)
         if group:
             return self._decode(group)
@@ -99,10 +95,15 @@ class Scheduler:
         for sequence in self._in_ring.pop(step.id):
             sequence.steps_in_ring -= 1
 
-    def _seat(self, running: list[Sequence]) -> None:
+    def _is_prefills_turn(self, left: int) -> bool:
+        """It may run to twice its length to end the prefill: a straggler costs steps of its own."""
+        turn = self._pace.turn
+        return self._prefilled < turn or self._prefilled + left <= 2 * turn
+
+    def _seat(self, sequences: Iterable[Sequence]) -> None:
         seated = {sequence.id for group in self._groups for sequence in group}
-        for sequence in running:
-            if sequence.id not in seated and sequence.has_run and sequence.can_decode:
+        for sequence in sequences:
+            if sequence.id not in seated and sequence.has_run:
                 lengths = [[member.scheduled for member in group] for group in self._groups]
                 index = choose_group(
                     lengths, sequence.scheduled, self._pace.rows, self._pace.groups
@@ -126,13 +127,13 @@ class Scheduler:
             min(chunk, SCORE_CHUNK) if work is Work.SCORE else chunk,
         )
         step = self._step(work, [sequence], count)
-        self._prefill_credit -= len(step.rows[0].tokens)
+        self._prefilled += len(step.rows[0].tokens)
         return step
 
     def _decode(self, group: list[Sequence]) -> Step:
         self._groups.remove(group)
         self._groups.append(group)
-        self._prefill_credit = self._pace.chunk * self._pace.chunks_per_turn
+        self._prefilled = 0
         return self._step(Work.DECODE, [s for s in group if s.can_decode], 1)
 
     def _step(
