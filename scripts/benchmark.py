@@ -82,6 +82,9 @@ def main() -> None:
         help="each as STREAMSxPROMPTxREPLY, in tokens",
     )
     parser.add_argument("--gaps", type=int, metavar="TOKENS", help="a stream beside such a prompt")
+    parser.add_argument(
+        "--ring", action="store_true", help="the first load against mlx-lm's pipeline too (8b only)"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--pin", action="store_true", help="give each process one core (Linux)")
     args = parser.parse_args()
@@ -92,6 +95,10 @@ def main() -> None:
         servers += [ringlet(folder, scratch, count, pinned=args.pin) for count in args.nodes]
         with ThreadPoolExecutor() as starter:
             contenders = list(starter.map(stack.enter_context, servers))
+        if args.ring:  # First, while there is memory for one more copy of the model.
+            ranks = args.nodes[-1]
+            with mlx_lm_server(folder, scratch, pinned=args.pin, ranks=ranks) as ring:
+                compare([ring, contenders[-1]], args.loads[:1], args.rounds)
         compare(contenders, args.loads, args.rounds)
         for contender in contenders if args.gaps else ():
             gaps(contender, args.gaps)

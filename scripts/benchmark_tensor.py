@@ -23,7 +23,7 @@ def main() -> None:
         folder = make_model(scratch := Path(name), "400mb")
         with (
             ringlet(folder, scratch, 1, pinned=True) as one,
-            mlx_lm_server(folder, scratch, pinned=True, ranks=2) as theirs,
+            mlx_lm_server(folder, scratch, pinned=True, ranks=2, mode="tensor") as theirs,
             ringlet(folder, scratch, 2, pinned=True, mode="tensor") as ours,
         ):
             contenders = [one, theirs, ours]

@@ -88,14 +88,15 @@ def ringlet(
 
 @contextmanager
 def mlx_lm_server(
-    folder: Path, scratch: Path, *, pinned: bool = False, ranks: int = 1
+    folder: Path, scratch: Path, *, pinned: bool = False, ranks: int = 1, mode: Mode = "pipeline"
 ) -> Iterator[Contender]:
-    """With several ranks it is tensor-parallel."""
+    """Several ranks are joined by MLX's ring."""
+    name = "mlx_lm.server" + f", {ranks} ranks" * (ranks > 1)
     with ExitStack() as probes:
         sockets = [probes.enter_context(socket.create_server(LOOPBACK)) for _ in range(ranks + 1)]
         port, *others = (each.getsockname()[1] for each in sockets)
     (hosts := scratch / "ranks.json").write_text(json.dumps([[f"127.0.0.1:{p}"] for p in others]))
-    peaks = [scratch / f"mlx_lm-{rank}.peak" for rank in range(ranks)]
+    peaks = [scratch / f"{port}-{rank}.peak" for rank in range(ranks)]
     servers: list[subprocess.Popen[bytes]] = []
 
     def listens() -> bool:
@@ -112,18 +113,19 @@ def mlx_lm_server(
             server.send_signal(signal.SIGSTOP)
 
     with ExitStack() as stack:
-        log = stack.enter_context((scratch / "mlx_lm.log").open("wb"))
+        log = stack.enter_context((scratch / f"{name}.log").open("wb"))
         for rank, peak in enumerate(peaks):
             command = [*on_core(rank, pinned), sys.executable, "-m", "scripts.baseline_server"]
             command += [str(peak), "--model", str(folder), "--host", "127.0.0.1", f"--port={port}"]
             variables = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
             if ranks > 1:
                 variables |= {"MLX_HOSTFILE": str(hosts), "MLX_RANK": str(rank)}
+                command += ["--pipeline"] if mode == "pipeline" else []
             servers.append(subprocess.Popen(command, stdout=log, stderr=log, env=variables))
             stack.enter_context(servers[-1])
             stack.callback(servers[-1].kill)
         wait_for(listens, "mlx_lm.server", seconds=300)
-        name, url = "mlx_lm.server" + f", {ranks} ranks" * (ranks > 1), f"http://127.0.0.1:{port}"
+        url = f"http://127.0.0.1:{port}"
         yield Contender(
             name, url, str(folder), lambda: sum(int(p.read_text()) for p in peaks), turn=turn
         )

@@ -1,16 +1,26 @@
 """The random models that benchmarks run."""
 
+import json
 import multiprocessing
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 _LLAMA = {"model_type": "llama", "rms_norm_eps": 1e-5, "max_position_embeddings": 32768}
+_MINISTRAL_ROPE = {
+    "rope_theta": 1e6,
+    "llama_4_scaling_beta": 0.1,
+    "original_max_position_embeddings": 16384,
+}
 SHAPES: dict[str, tuple[dict[str, Any], str]] = {
     "8b": (
         _LLAMA
         | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
         | {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
-        | {"tie_word_embeddings": False},
+        | {"tie_word_embeddings": False}
+        # Llama but for a scale on the queries. mlx-lm has a pipeline of its own for this one.
+        | {"model_type": "ministral3", "rope_parameters": _MINISTRAL_ROPE},
         "bfloat16",
     ),
     "400mb": (
@@ -35,3 +45,6 @@ def _write(folder: Path, shape: str, bits: int | None) -> None:
     config, dtype = SHAPES[shape]
     write_weights(folder, config, dtype=dtype, bits=bits)
     write_tokenizer(folder, config["vocab_size"])
+    with safe_open(folder / "model.safetensors", "numpy") as file:  # For mlx-lm's pipeline.
+        index = {"weight_map": dict.fromkeys(file.keys(), "model.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
