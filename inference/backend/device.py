@@ -11,6 +11,7 @@ from importlib import metadata
 import mlx.core as mx
 import psutil
 
+from inference.backend.attention import avoid_plans
 from inference.spec import Device, MemoryUse
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ FREED_BUFFERS_SHARE = 0.05
 
 def prepare_device() -> Device:
     device = _describe()
+    if device.kind == "cuda":
+        avoid_plans()
     if device.kind == "cpu" and any(metadata.distributions(name="mlx-cuda-13")):
         log.warning(
             "MLX is on the CPU though its CUDA build is installed. If this machine has a GPU, "
