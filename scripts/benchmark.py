@@ -11,13 +11,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 from scripts.contenders import Contender, mlx_lm_server, ringlet
 from scripts.loads import (
     Load,
-    Reply,
     interleave,
     letters,
     measure,
@@ -54,19 +52,23 @@ def compare(contenders: Sequence[Contender], loads: Sequence[Load], rounds: int)
     print(f"Prompt tokens found cached: {cached}. Guesses accepted: {accepted}.")
 
 
-def gaps(contender: Contender, prompt_tokens: int) -> None:
-    async def beside_a_long_prompt() -> tuple[Reply, float, float]:
-        began = time.perf_counter()
-        steady = asyncio.create_task(stream(contender, letters(16), 96))
-        await asyncio.sleep(1.5)
-        joined = time.perf_counter() - began
-        long = await stream(contender, letters(prompt_tokens), 4)
-        return await steady, joined, joined + long.arrivals[0]
+def gaps(contenders: Sequence[Contender], prompt_tokens: int, rounds: int) -> None:
+    async def longest_gaps(contender: Contender) -> tuple[float, float]:
+        """Of a stream that runs alone, and of one that starts just before a long prompt."""
+        alone, is_under_way = await stream(contender, letters(16), 16), asyncio.Event()
 
-    reply, start, stop = asyncio.run(beside_a_long_prompt())
-    spans = [(start < b and a < stop, (b - a) * 1000) for a, b in pairwise(reply.arrivals)]
-    alone, beside = (spread((ms for meets, ms in spans if meets is x), 0) for x in (False, True))
-    print(f"{contender.name}: gaps of {alone} ms alone, and {beside} ms beside a long prompt")
+        async def interrupt() -> None:
+            await is_under_way.wait()
+            await stream(contender, letters(prompt_tokens), 1)
+
+        steady = stream(contender, letters(16), 32, on_text=is_under_way.set)
+        beside, _ = await asyncio.gather(steady, interrupt())
+        return alone.longest_gap, beside.longest_gap
+
+    print_head("Server", "Longest gap alone, ms", f"Beside a prompt of {prompt_tokens} tokens")
+    results = interleave(contenders, lambda each: asyncio.run(longest_gaps(each)), rounds)
+    for contender, runs in zip(contenders, results, strict=True):
+        print_row(contender.name, *(spread((run[i] * 1000 for run in runs), 0) for i in (0, 1)))
 
 
 def main() -> None:
@@ -100,8 +102,8 @@ def main() -> None:
             with mlx_lm_server(folder, scratch, pinned=args.pin, ranks=ranks) as ring:
                 compare([ring, contenders[-1]], args.loads[:1], args.rounds)
         compare(contenders, args.loads, args.rounds)
-        for contender in contenders if args.gaps else ():
-            gaps(contender, args.gaps)
+        if args.gaps:
+            gaps(contenders, args.gaps, args.rounds)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from scripts.checkpoints import NEVER_END
 from scripts.contenders import Contender, ringlet
 from scripts.loads import Reply, interleave, letters, ratios, spread, stream
 from scripts.shapes import SHAPES, make_model
-from scripts.soak import NEVER_END
 
 Start = Callable[..., AbstractContextManager[Contender]]
 

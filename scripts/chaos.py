@@ -25,8 +25,8 @@ from typing import Any
 
 from node.process import DIRECT, NodeProcess, wait_for
 from scripts import namespaces
-from scripts.checkpoints import write_tokenizer, write_weights
-from scripts.soak import CONFIG, NEVER_END
+from scripts.checkpoints import NEVER_END, write_tokenizer, write_weights
+from scripts.soak import CONFIG
 
 NODES, STREAMS, KEY = 4, 8, "chaos"
 LONGEST_PAUSE = {"kill": 5, "stop": 15, "restart": 5, "partition": 15, "loss": 15}  # Seconds.

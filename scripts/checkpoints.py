@@ -20,6 +20,7 @@ Config = dict[str, Any]
 
 END = "<|end|>"
 END_TOKEN = 256
+NEVER_END: dict[str, Any] = {"logit_bias": {str(END_TOKEN): -100}}  # Fields of a request.
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

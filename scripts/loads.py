@@ -8,6 +8,7 @@ import string
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import aiohttp
@@ -50,6 +51,10 @@ class Reply:
     def decode_rate(self) -> float:
         return (self.tokens - 1) / (self.arrivals[-1] - self.arrivals[0])
 
+    @property
+    def longest_gap(self) -> float:
+        return max(later - earlier for earlier, later in pairwise(self.arrivals))
+
 
 @dataclass(frozen=True)
 class Run:
@@ -72,7 +77,12 @@ def letters(count: int) -> str:
 
 
 async def stream(
-    contender: Contender, prompt: str, tokens: int, temperature: float = 1, **fields: Any
+    contender: Contender,
+    prompt: str,
+    tokens: int,
+    temperature: float = 1,
+    on_text: Callable[[], object] = int,
+    **fields: Any,
 ) -> Reply:
     body = {"model": contender.model, "prompt": prompt, "max_tokens": tokens, "stream": True}
     body |= {"temperature": temperature, "stream_options": {"include_usage": True}, **fields}
@@ -86,6 +96,7 @@ async def stream(
                 usage = chunk.get("usage") or usage
                 if piece := "".join(choice["text"] for choice in chunk["choices"]):
                     text += piece
+                    on_text()
                     arrivals.append(time.perf_counter() - started)
     assert usage, f"{contender.name} sent no whole reply"
     return Reply(text, usage, arrivals or [time.perf_counter() - started])  # It may end at once.

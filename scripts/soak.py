@@ -21,7 +21,7 @@ from urllib.error import HTTPError
 import psutil
 
 from node.process import NodeProcess
-from scripts.checkpoints import END_TOKEN, write_tokenizer, write_weights
+from scripts.checkpoints import NEVER_END, write_tokenizer, write_weights
 from scripts.loads import interleave
 
 CONFIG = {
@@ -35,7 +35,6 @@ CONFIG = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 2048,
 }
-NEVER_END = {"logit_bias": {str(END_TOKEN): -100}}
 WARM_UP_CYCLES = 10
 MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.05, 0.10
 

@@ -31,5 +31,3 @@ BY_CACHE = {
     "shared": {"model_type": "afm7", "vocab_size": 64, "hidden_dim": 64, "num_layers": 6}
     | {"num_kv_reuse_layers": 2, "num_heads": 4, "num_kv_heads": 2},
 }
-
-NEVER_END = {"logit_bias": {str(END_TOKEN): -100}}

@@ -9,8 +9,8 @@ from urllib.error import HTTPError
 import openai
 
 from node.process import DIRECT
+from scripts.checkpoints import NEVER_END
 from tests.forking import ForkedNode
-from tests.models import NEVER_END
 
 
 class Nodes(ExitStack):

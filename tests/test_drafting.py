@@ -18,9 +18,9 @@ from inference.request import Journal, Sampling
 from inference.scheduling.scheduler import Pace
 from inference.tasks import together
 from scripts.check_architectures import Eager, Oracle, compare
-from scripts.checkpoints import write_tokenizer
+from scripts.checkpoints import NEVER_END, write_tokenizer
 from scripts.local_ring import local_ring
-from tests.models import BASE, BY_CACHE, LLAMA, NEVER_END
+from tests.models import BASE, BY_CACHE, LLAMA
 from tests.nodes import Nodes, cluster, send
 
 PACE = Pace(chunk=8, lone_chunk=16, block=8, turn=8)

@@ -4,7 +4,7 @@ from itertools import islice
 from inference.backend.loading import profile_model
 from node.policy.placement import stage_bytes
 from node.process import wait_for
-from tests.models import NEVER_END
+from scripts.checkpoints import NEVER_END
 from tests.nodes import chunks, cluster, endless, holders, send
 
 SEEDED = {"model": "long", "prompt": "Once", "seed": 5, "frequency_penalty": 0.01, **NEVER_END}

@@ -13,7 +13,7 @@ from inference.failure import Failure
 from node.cluster import messages
 from node.dialects.openai.chat import ChatCompletion
 from node.process import wait_for
-from tests.models import NEVER_END
+from scripts.checkpoints import NEVER_END
 from tests.nodes import Nodes, cluster, complete, send
 from tests.test_clients import HI, spoiled
 

@@ -20,7 +20,8 @@ from inference.backend.reranking import CLOSING, OPENING
 from inference.request import UNSEEN_IMAGE
 from node.process import wait_for
 from scripts import media_checkpoints as write
-from tests.models import BASE, NEVER_END
+from scripts.checkpoints import NEVER_END
+from tests.models import BASE
 from tests.nodes import Nodes, cluster, holders, sdk, send
 from tests.pictures import image_part, noise
 

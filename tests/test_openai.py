@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from scripts.checkpoints import END_TOKEN
-from tests.models import NEVER_END
+from scripts.checkpoints import END_TOKEN, NEVER_END
 from tests.nodes import chunks, complete, sdk, send
 
 HELLO = [{"role": "user", "content": "Hello"}]

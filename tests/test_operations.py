@@ -12,8 +12,8 @@ from networking.identity import Identity
 from node.home import cluster_key
 from node.process import wait_for
 from scripts import namespaces
+from scripts.checkpoints import NEVER_END
 from tests.commands import command_line
-from tests.models import NEVER_END
 from tests.nodes import chunks, complete, endless, send
 
 

@@ -17,7 +17,7 @@ from networking.identity import Identity
 from node.cluster import messages
 from node.home import cluster_key
 from node.process import wait_for
-from tests.models import NEVER_END
+from scripts.checkpoints import NEVER_END
 from tests.nodes import cluster, complete
 
 JUNK = st.recursive(

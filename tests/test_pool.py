@@ -9,7 +9,8 @@ import pytest
 from inference.backend.loading import profile_model
 from node.policy.placement import stage_bytes
 from node.process import wait_for
-from tests.models import LLAMA, NEVER_END
+from scripts.checkpoints import NEVER_END
+from tests.models import LLAMA
 from tests.nodes import Nodes, chunks, cluster, complete, endless, holders, send
 
 MEDIUM = LLAMA | {"max_position_embeddings": 100_000, "num_hidden_layers": 2, "vocab_size": 8192}

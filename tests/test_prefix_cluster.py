@@ -7,7 +7,8 @@ import pytest
 from inference.backend.loading import profile_model
 from node.policy.placement import stage_bytes
 from node.process import wait_for
-from tests.models import BY_CACHE, LLAMA, NEVER_END
+from scripts.checkpoints import NEVER_END
+from tests.models import BY_CACHE, LLAMA
 from tests.nodes import cluster, send
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant. " * 10}

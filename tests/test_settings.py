@@ -15,7 +15,7 @@ from node.settings.index import Index
 from node.settings.ledger import DELETED, encoded, settings_of, values_of
 from node.settings.schema import checked
 from node.settings.store import SettingsStore
-from tests.models import NEVER_END
+from scripts.checkpoints import NEVER_END
 from tests.nodes import Nodes, complete, send
 
 FILE = """\
