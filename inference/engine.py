@@ -86,6 +86,8 @@ class Engine:
             self._remove(sequence.id)
 
     def receive(self, packet: Packet) -> None:
+        if packet.step.work is Work.DECODE:  # It is never void, so the device need not wait.
+            self._executor.submit(self._shard.finish, packet)
         self._meter.returned(packet, time.perf_counter())
         self._returned.append(packet)
         self._wake.set()
@@ -157,8 +159,9 @@ class Engine:
     async def _land(self, packet: Packet) -> Step | None:
         """Return the step if its tokens can wait until the next one is under way."""
         step, submit = packet.step, self._executor.submit
-        is_void = self._speculator.is_void(step)
-        submit(self._shard.finish, replace(packet, hidden=b"") if is_void else packet)
+        if step.work is not Work.DECODE:
+            is_void = self._speculator.is_void(step)
+            submit(self._shard.finish, replace(packet, hidden=b"") if is_void else packet)
         mid_reply = all(s.has_begun_reply for s in self._scheduler.sequences(step))
         can_wait = step.work is Work.DECODE and mid_reply and not packet.error
         can_wait = can_wait and not self._speculator.needs_token()

@@ -18,9 +18,6 @@ from inference.backend.slots import Slots, leaves, make_slots
 from inference.backend.trace import Wiring
 from inference.backend.values import Arrays
 
-# The device starts on this many layers while the CPU prepares the next ones.
-LAYERS_PER_LAUNCH = 2
-
 # A side input of this name asks for a layer's result. It is empty until that layer has run.
 _TAP = "tap:"
 
@@ -148,7 +145,7 @@ class Section:
         result = _tapped(index, layer, *args, **kwargs)
         if index == self._stop - 1:
             forward.parent.switch(result)
-        elif (index - self._start) % LAYERS_PER_LAUNCH == 0:
+        else:  # The device works on each layer while the CPU prepares the next.
             forward.milestones.append(copy.deepcopy(result))
             if forward.eager:
                 forward.launch()

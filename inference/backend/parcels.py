@@ -47,14 +47,16 @@ class Inlet:
 
     def __init__(self, layout: bytes) -> None:
         data, listed = msgpack.unpackb(layout)
-        self._buffers: list[mx.array] = []
+        self._buffers: list[memoryview] = []
         self._views: list[mx.array] = []
         arrays: Arrays = {}
         for path, name, shape, is_sent in listed:
             dtype = DTYPES[name]
             if is_sent:
-                self._buffers.append(mx.array(np.zeros(math.prod(shape) * dtype.size, np.uint8)))
-                self._views.append(self._buffers[-1].view(dtype))
+                buffer = mx.array(np.zeros(math.prod(shape) * dtype.size, np.uint8))
+                # MLX documents that such a view shares the array's memory.
+                self._buffers.append(np.array(buffer, copy=False).data)
+                self._views.append(buffer.view(dtype))
                 arrays[path] = self._views[-1].reshape(shape)
             else:
                 arrays[path] = placeholder(shape, dtype)
@@ -62,11 +64,11 @@ class Inlet:
         self.side = {p.removeprefix(_SIDE): a for p, a in arrays.items() if p.startswith(_SIDE)}
 
     def fill(self, parcel: Parcel) -> "Inlet":
-        content = np.frombuffer(parcel.content, np.uint8)
-        ends = np.cumsum([buffer.size for buffer in self._buffers])
-        for buffer, part in zip(self._buffers, np.split(content, ends[:-1]), strict=True):
-            # MLX documents that such a view shares the array's memory.
-            np.array(buffer, copy=False).data[:] = part.data
+        content = memoryview(parcel.content)
+        for buffer in self._buffers:
+            buffer[:], content = content[: len(buffer)], content[len(buffer) :]
+        if content:
+            raise ValueError("a parcel is longer than its layout")
         return self
 
     def was_read(self) -> bool:

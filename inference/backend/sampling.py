@@ -88,9 +88,9 @@ class Picks:
             best = ids, logprobs_of(ids)
         return cls(logits, tokens, logprobs_of(tokens[:, None]), best)
 
-    def launch(self) -> None:
+    def launch(self, *, with_logprobs: bool) -> None:
         mx.async_eval(self.logits)  # The device works on these while the rest is dispatched.
-        mx.async_eval(self.tokens, self.logprobs, self.alternatives)
+        mx.async_eval(self.tokens, (self.logprobs, self.alternatives) if with_logprobs else None)
 
     def read(self, alternatives: Sequence[int]) -> list[Token]:
         """`alternatives` says how many each row wants."""

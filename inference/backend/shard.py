@@ -112,7 +112,8 @@ class ModelShard:
                 parcel = Parcel.from_bytes(packet.hidden)
                 inlet = (flight.inlet or Inlet(parcel.layout)).fill(parcel)
                 if step.work is not Work.PREFILL:
-                    (flight.picks or flight.resume(inlet)).launch()
+                    # Logprobs can wait until the next step has left for the ring.
+                    (flight.picks or flight.resume(inlet)).launch(with_logprobs=False)
                 self._show(step, taps_in(inlet.side))
                 if step.work is Work.DECODE:
                     self._answer_layouts[len(step.rows)] = parcel.layout
@@ -204,7 +205,7 @@ class ModelShard:
         logits, taps = self._runner.run_whole(step, tokens)
         if logits is not None:
             flight.picks = _pick(step, logits, flight.samplers)
-            flight.picks.launch()
+            flight.picks.launch(with_logprobs=True)
         self._show(step, taps)
         return b""
 
