@@ -51,10 +51,10 @@ def write_weights(
     return folder
 
 
-def write_tokenizer(folder: Path, size: int = END_TOKEN + 1) -> None:
+def write_tokenizer(folder: Path, size: int = END_TOKEN + 1, end: int = END_TOKEN) -> None:
     """A token for each byte, the end token, and made-up words up to `size`. A letter is a token."""
-    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), END]
-    names += [f"Ġw{index}" for index in range(len(names), size)]
+    names = sorted(pre_tokenizers.ByteLevel.alphabet())
+    names += [END if index == end else f"Ġw{index}" for index in range(len(names), size)]
     tokenizer = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

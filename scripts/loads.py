@@ -98,8 +98,8 @@ async def stream(
                     text += piece
                     on_text()
                     arrivals.append(time.perf_counter() - started)
-    assert usage, f"{contender.name} sent no whole reply"
-    return Reply(text, usage, arrivals or [time.perf_counter() - started])  # It may end at once.
+    assert usage and arrivals, f"{contender.name} sent no whole reply"
+    return Reply(text, usage, arrivals)
 
 
 def measure(contender: Contender, load: Load) -> Run:

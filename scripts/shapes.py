@@ -44,7 +44,8 @@ def _write(folder: Path, shape: str, bits: int | None) -> None:
 
     config, dtype = SHAPES[shape]
     write_weights(folder, config, dtype=dtype, bits=bits)
-    write_tokenizer(folder, config["vocab_size"])
+    # The model cannot give this end token, so every reply is as long as asked.
+    write_tokenizer(folder, config["vocab_size"] + 1, end=config["vocab_size"])
     with safe_open(folder / "model.safetensors", "numpy") as file:  # For mlx-lm's pipeline.
         index = {"weight_map": dict.fromkeys(file.keys(), "model.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
