@@ -12,6 +12,7 @@ import mlx.core as mx
 import psutil
 
 from inference.backend.attention import avoid_plans
+from inference.backend.threads import wait_for_turns
 from inference.spec import Device, MemoryUse
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ def prepare_device() -> Device:
     device = _describe()
     if device.kind == "cuda":
         avoid_plans()
+    if device.kind == "cpu":
+        wait_for_turns()
     if device.kind == "cpu" and any(metadata.distributions(name="mlx-cuda-13")):
         log.warning(
             "MLX is on the CPU though its CUDA build is installed. If this machine has a GPU, "

@@ -19,6 +19,7 @@ from inference.backend.folders import blaming_the_model
 from inference.backend.hooks import Layer, intercept
 from inference.backend.loading import build_model, load_model_shard
 from inference.backend.shard import ModelShard
+from inference.backend.threads import short_slices
 from inference.backend.values import placeholder
 from inference.failure import Failure, Kind
 from inference.group import Group
@@ -75,7 +76,7 @@ def join(group: Group, ports: Sequence[int], rank: int) -> Any:
     for name in list(os.environ):
         if name.startswith(("JACCL_", "MLX_JACCL_", "MLX_RING_SOURCE")):  # These would win.
             del os.environ[name]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, short_slices():
         os.environ.update(settings_for(group, ports, rank, Path(folder)))
         try:
             return mx.distributed.init(strict=True, backend=group.backend)
