@@ -18,6 +18,9 @@ from node.tensor.signature import Signature
 
 T = TypeVar("T")
 
+# No rank waits for another in these calls, so they travel with the next one.
+_WITHOUT_SUMS = ("finish", "read")
+
 
 def rank_lost(why: str) -> Failure:
     return Failure(Kind.LOST, f"A rank of the model's group {why}.", code="rank_lost")
@@ -28,12 +31,16 @@ class Mirror:
 
     def __init__(self, shard: LoadedShard, send: Callable[[bytes], None]) -> None:
         self._shard, self._send, self._signatures = shard, send, _signatures(Journals())
+        self._unsent = b""
 
     def __getattr__(self, name: str) -> Any:
         return partial(self._call, name) if name in self._signatures else getattr(self._shard, name)
 
     def _call(self, name: str, /, *args: object, **kwargs: object) -> object:
-        self._send(msgpack.packb((name, self._signatures[name].encode(args, kwargs))))
+        self._unsent += msgpack.packb((name, self._signatures[name].encode(args, kwargs)))
+        if name not in _WITHOUT_SUMS:
+            self._send(self._unsent)
+            self._unsent = b""
         return _sound(getattr(self._shard, name)(*args, **kwargs))
 
 
