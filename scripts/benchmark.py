@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -34,12 +35,12 @@ def compare(contenders: Sequence[Contender], loads: Sequence[Load], rounds: int)
     print_head(
         "Load", "Server", "First token, ms", "Tokens/s", "To mlx-lm", f"To {ours}", "Peak, GB"
     )
-    cached = 0
+    cached = Counter[str]()
     for load in loads:
         results = interleave(contenders, partial(measure, load=load), rounds)
-        cached += sum(reply.cached for runs in results for run in runs for reply in run.replies)
         time.sleep(2.5)  # Memory is reported once a second, and then relayed.
         for i, (contender, runs) in enumerate(zip(contenders, results, strict=True)):
+            cached[contender.name] += sum(reply.cached for run in runs for reply in run.replies)
             print_row(
                 load,
                 contender.name,
@@ -49,7 +50,7 @@ def compare(contenders: Sequence[Contender], loads: Sequence[Load], rounds: int)
                 f"{contender.peak_memory() / 1e9:.2f}",
             )
     accepted = sum(contender.guesses()[0] for contender in contenders[1:])
-    print(f"Prompt tokens found cached: {cached}. Guesses accepted: {accepted}.")
+    print(f"Prompt tokens found cached: {dict(cached)}. Guesses accepted: {accepted}.")
 
 
 def gaps(contenders: Sequence[Contender], prompt_tokens: int, rounds: int) -> None:
