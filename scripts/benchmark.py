@@ -32,9 +32,8 @@ from scripts.shapes import SHAPES, make_model
 def compare(contenders: Sequence[Contender], loads: Sequence[Load], rounds: int) -> None:
     """Print a table. Ratios are taken round by round."""
     ours = contenders[1].name.removeprefix("ringlet, ")
-    print_head(
-        "Load", "Server", "First token, ms", "Tokens/s", "To mlx-lm", f"To {ours}", "Peak, GB"
-    )
+    speeds = "First token, ms", "Tokens/s", "To mlx-lm", f"To {ours}"
+    print_head("Load", "Server", *speeds, "CPU, s", "Cores busy", "Peak, GB")
     cached = Counter[str]()
     for load in loads:
         results = interleave(contenders, partial(measure, load=load), rounds)
@@ -47,6 +46,8 @@ def compare(contenders: Sequence[Contender], loads: Sequence[Load], rounds: int)
                 spread((run.first_token * 1000 for run in runs), 0),
                 spread((run.rate for run in runs), 1),
                 *(ratios(runs, results[j], lambda run: run.rate) if i > j else "" for j in (0, 1)),
+                spread((run.cpu_seconds for run in runs), 1),
+                spread((run.cpu_seconds / run.seconds for run in runs), 2),
                 f"{contender.peak_memory() / 1e9:.2f}",
             )
     accepted = sum(contender.guesses()[0] for contender in contenders[1:])

@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from inference.group import Mode
 from node.process import NodeProcess, wait_for
 
@@ -26,6 +28,13 @@ class Contender:
     peak_memory: Callable[[], int] = int  # MLX's count since the start, summed over processes.
     nodes: Sequence[NodeProcess] = ()  # The head first.
     turn: Callable[[], AbstractContextManager[None]] = nullcontext
+    pids: Sequence[int] = ()
+
+    def cpu_seconds(self) -> float:
+        """Summed over its processes and their children."""
+        parents = list(map(psutil.Process, self.pids))
+        children = [child for parent in parents for child in parent.children()]
+        return sum(sum(process.cpu_times()[:2]) for process in (*parents, *children))
 
     def guesses(self) -> tuple[int, int]:
         """Those that were right, and all, since the model was loaded."""
@@ -83,7 +92,8 @@ def ringlet(
             return sum(node["memory"]["peak"] for node in head.ask("/v1/cluster")["nodes"])
 
         nodes.sort(key=lambda node: node is not head)
-        yield Contender(name, head.url, folder.name, peak_memory, nodes)
+        pids = [node.process.pid for node in nodes]
+        yield Contender(name, head.url, folder.name, peak_memory, nodes, pids=pids)
 
 
 @contextmanager
@@ -102,6 +112,9 @@ def mlx_lm_server(
     def listens() -> bool:
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
+
+    def peak_memory() -> int:
+        return sum(int(peak.read_text()) for peak in peaks)
 
     @contextmanager
     def turn() -> Iterator[None]:
@@ -125,7 +138,5 @@ def mlx_lm_server(
             stack.enter_context(servers[-1])
             stack.callback(servers[-1].kill)
         wait_for(listens, "mlx_lm.server", seconds=300)
-        url = f"http://127.0.0.1:{port}"
-        yield Contender(
-            name, url, str(folder), lambda: sum(int(p.read_text()) for p in peaks), turn=turn
-        )
+        url, pids = f"http://127.0.0.1:{port}", [server.pid for server in servers]
+        yield Contender(name, url, str(folder), peak_memory, turn=turn, pids=pids)

@@ -60,6 +60,7 @@ class Reply:
 class Run:
     replies: list[Reply]
     seconds: float
+    cpu_seconds: float
 
     @property
     def first_token(self) -> float:
@@ -108,8 +109,9 @@ def measure(contender: Contender, load: Load) -> Run:
         return await asyncio.gather(*(stream(contender, p, load.reply_tokens) for p in prompts))
 
     with contender.turn():
-        started = time.perf_counter()
-        return Run(asyncio.run(replies()), time.perf_counter() - started)
+        spent, started = contender.cpu_seconds(), time.perf_counter()
+        done, seconds = asyncio.run(replies()), time.perf_counter() - started
+        return Run(done, seconds, contender.cpu_seconds() - spent)
 
 
 def interleave(contenders: Sequence[C], run: Callable[[C], T], rounds: int) -> list[tuple[T, ...]]:
