@@ -26,12 +26,14 @@ def hidden_code(trial: int) -> tuple[str, str]:
     return " ".join(words) + question, code
 
 
-def replies(node: NodeProcess, model: str, prompts: tuple[str, ...]) -> list[Reply]:
-    contender = Contender(model, node.url, model)
-    node.ask("/warmup", {"model": model})
-    answers = [asyncio.run(stream(contender, prompt, 8, temperature=0)) for prompt in prompts]
-    node.ask("/v1/cluster/unload", {"model": model})
-    return answers
+def replies(node: NodeProcess, models: list[str], prompts: tuple[str, ...]) -> list[list[Reply]]:
+    """By model. They take turns at each prompt."""
+    for model in models:
+        node.ask("/warmup", {"model": model})
+    contenders = [Contender(model, node.url, model) for model in models]
+    turns = [[asyncio.run(stream(c, p, 8, temperature=0)) for c in contenders] for p in prompts]
+    assert len(node.ask("/v1/cluster")["placements"]) == len(models), "they did not all fit"
+    return [list(answers) for answers in zip(*turns, strict=True)]
 
 
 def main(folder: Path, draft: Path, home: Path) -> None:
@@ -48,7 +50,7 @@ def main(folder: Path, draft: Path, home: Path) -> None:
     options = ["--model-dir", str(models), "--disk-cache", "off"]
     with NodeProcess("n0", home, home / "n0.log", options) as node:
         node.wait_for_members(1)
-        results = {share: replies(node, name, prompts) for share, name in names.items()}
+        results = dict(zip(names, replies(node, list(names.values()), prompts), strict=True))
     print("Prompt tokens:", spread((reply.usage["prompt_tokens"] for reply in results[1]), 0))
     print_head("Share read", "First token, s", "Times as fast", "Codes found")
     for share, answers in results.items():

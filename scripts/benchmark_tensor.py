@@ -11,7 +11,7 @@ from scripts.contenders import mlx_lm_server, ringlet
 from scripts.loads import Load, Run, interleave, measure, print_head, print_row, ratios, spread
 from scripts.shapes import make_model
 
-ROUNDS = 21
+ROUNDS = 51
 
 
 def decode_rate(run: Run) -> float:
@@ -28,11 +28,12 @@ def main() -> None:
         ):
             contenders = [one, theirs, ours]
             results = interleave(contenders, partial(measure, load=Load(1, 16, 24)), ROUNDS)
-            print_head("Server", "Tokens/s", "To 1 node", "To mlx-lm's", "Peak, GB")
+            print_head("Server", "Tokens/s", "To 1 node", "To mlx-lm's", "CPU, s", "Peak, GB")
             for contender, runs in zip(contenders, results, strict=True):
                 shares = (ratios(runs, other, decode_rate) for other in results[:2])
                 peak = f"{contender.peak_memory() / 1e9:.2f}"
-                print_row(contender.name, spread(map(decode_rate, runs), 1), *shares, peak)
+                work = spread((run.cpu_seconds for run in runs), 1)
+                print_row(contender.name, spread(map(decode_rate, runs), 1), *shares, work, peak)
 
 
 if __name__ == "__main__":
