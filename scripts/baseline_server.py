@@ -1,6 +1,8 @@
 """mlx_lm.server, unchanged, with ringlet's BLAS and its peak memory kept in a file.
 
-python -m scripts.baseline_server PEAK_FILE [mlx_lm.server's options]
+python -m scripts.baseline_server PEAK_FILE [--hinted] [mlx_lm.server's options]
+
+--hinted gives it ringlet's hints to the scheduler too.
 """
 
 import sys
@@ -14,6 +16,8 @@ import inference.backend  # noqa: F401 (loads OpenBLAS, which must come before M
 import mlx.core as mx
 from mlx_lm.server import main
 
+from inference.backend.threads import short_slices, wait_for_turns
+
 
 def report_peak(path: Path) -> None:
     draft = path.with_suffix(".draft")
@@ -25,4 +29,9 @@ def report_peak(path: Path) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=report_peak, args=(Path(sys.argv.pop(1)),), daemon=True).start()
+    if "--hinted" in sys.argv:
+        sys.argv.remove("--hinted")
+        wait_for_turns()
+        with short_slices():
+            mx.distributed.init()
     main()

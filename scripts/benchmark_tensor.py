@@ -11,7 +11,7 @@ from scripts.contenders import mlx_lm_server, ringlet
 from scripts.loads import Load, Run, interleave, measure, print_head, print_row, ratios, spread
 from scripts.shapes import make_model
 
-ROUNDS = 51
+ROUNDS = 41
 
 
 def decode_rate(run: Run) -> float:
@@ -24,16 +24,28 @@ def main() -> None:
         with (
             ringlet(folder, scratch, 1, pinned=True) as one,
             mlx_lm_server(folder, scratch, pinned=True, ranks=2, mode="tensor") as theirs,
+            mlx_lm_server(
+                folder, scratch, pinned=True, ranks=2, mode="tensor", hinted=True
+            ) as hinted,
             ringlet(folder, scratch, 2, pinned=True, mode="tensor") as ours,
         ):
-            contenders = [one, theirs, ours]
+            contenders = [one, theirs, hinted, ours]
             results = interleave(contenders, partial(measure, load=Load(1, 16, 24)), ROUNDS)
-            print_head("Server", "Tokens/s", "To 1 node", "To mlx-lm's", "CPU, s", "Peak, GB")
+            print_head(
+                "Server",
+                "Tokens/s",
+                "To 1 node",
+                "To mlx-lm's",
+                "To it hinted",
+                "CPU, s",
+                "Peak, GB",
+            )
             for contender, runs in zip(contenders, results, strict=True):
-                shares = (ratios(runs, other, decode_rate) for other in results[:2])
+                shares = (ratios(runs, other, decode_rate) for other in results[:3])
                 peak = f"{contender.peak_memory() / 1e9:.2f}"
                 work = spread((run.cpu_seconds for run in runs), 1)
                 print_row(contender.name, spread(map(decode_rate, runs), 1), *shares, work, peak)
+            print("Guesses accepted:", one.guesses()[0] + ours.guesses()[0])
 
 
 if __name__ == "__main__":

@@ -98,14 +98,20 @@ def ringlet(
 
 @contextmanager
 def mlx_lm_server(
-    folder: Path, scratch: Path, *, pinned: bool = False, ranks: int = 1, mode: Mode = "pipeline"
+    folder: Path,
+    scratch: Path,
+    *,
+    pinned: bool = False,
+    ranks: int = 1,
+    mode: Mode = "pipeline",
+    hinted: bool = False,
 ) -> Iterator[Contender]:
     """Several ranks are joined by MLX's ring."""
-    name = "mlx_lm.server" + f", {ranks} ranks" * (ranks > 1)
+    name = "mlx_lm.server" + f", {ranks} ranks" * (ranks > 1) + ", hinted" * hinted
     with ExitStack() as probes:
         sockets = [probes.enter_context(socket.create_server(LOOPBACK)) for _ in range(ranks + 1)]
         port, *others = (each.getsockname()[1] for each in sockets)
-    (hosts := scratch / "ranks.json").write_text(json.dumps([[f"127.0.0.1:{p}"] for p in others]))
+    (hosts := scratch / f"{port}.json").write_text(json.dumps([[f"127.0.0.1:{p}"] for p in others]))
     peaks = [scratch / f"{port}-{rank}.peak" for rank in range(ranks)]
     servers: list[subprocess.Popen[bytes]] = []
 
@@ -130,6 +136,7 @@ def mlx_lm_server(
         for rank, peak in enumerate(peaks):
             command = [*on_core(rank, pinned), sys.executable, "-m", "scripts.baseline_server"]
             command += [str(peak), "--model", str(folder), "--host", "127.0.0.1", f"--port={port}"]
+            command += ["--hinted"] if hinted else []
             variables = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
             if ranks > 1:
                 variables |= {"MLX_HOSTFILE": str(hosts), "MLX_RANK": str(rank)}

@@ -18,7 +18,7 @@ from node.tensor.signature import Signature
 
 T = TypeVar("T")
 
-# No rank waits for another in these calls, so they travel with the next one.
+# These start no sum, since `begin` has launched all that they read. They travel with the next call.
 _WITHOUT_SUMS = ("finish", "read")
 
 
