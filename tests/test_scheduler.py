@@ -57,15 +57,17 @@ def test_a_burst_of_short_prompts_leaves_no_straggler():
     assert steps == [(Work.PREFILL, 1)] * 8 + [(Work.DECODE, 4)] * 6
 
 
-def test_a_stream_of_newcomers_holds_a_reply_up_for_two_turns_and_a_ring_at_most():
+@pytest.mark.parametrize("cached", [0, 4])
+def test_a_stream_of_newcomers_holds_a_reply_up_for_two_turns_and_a_ring_at_most(cached):
     pace = Pace(stages=2, chunk=4, turn=8)
     scheduler, _ = scheduler_with(pace, (2, 40))
     newcomers = (Sequence(i, Journal((1,) * 5, 1)) for i in range(1, 25))
     waited, longest = 0, 0
     for step in steps_in_a_full_ring(scheduler):
-        waited = 0 if step.rows[0].sequence == 0 else waited + len(step.rows[0].tokens)
+        waited = 0 if step.rows[0].sequence == 0 else waited + pace.chunk
         longest = max(longest, waited)
         if newcomer := next(newcomers, None):
+            newcomer.skip(cached)
             scheduler.add(newcomer)
     assert pace.turn <= longest <= 2 * pace.turn + (pace.stages + 1) * pace.chunk
 

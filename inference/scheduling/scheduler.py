@@ -118,6 +118,7 @@ class Scheduler:
         shortest = min(prefilling, key=lambda sequence: sequence.prefill_left)
         sequence = prefilling[0] if next(self._oldest_has_turn) else shortest
         if not sequence.prefill_left:  # Alone, since it has no cache yet, or an unproven one.
+            self._prefilled += self._pace.chunk  # Or a stream of kept prompts never ends the turn.
             return self._step(Work.DECODE, [sequence], 1)
         chunk = self._pace.lone_chunk if self.lone else self._pace.chunk
         work = Work.SCORE if sequence.journal.score_prompt else Work.PREFILL
