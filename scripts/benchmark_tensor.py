@@ -21,12 +21,11 @@ def decode_rate(run: Run) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = make_model(scratch := Path(name), "400mb")
+        mlx_lm = partial(mlx_lm_server, folder, scratch, pinned=True, ranks=2, mode="tensor")
         with (
             ringlet(folder, scratch, 1, pinned=True) as one,
-            mlx_lm_server(folder, scratch, pinned=True, ranks=2, mode="tensor") as theirs,
-            mlx_lm_server(
-                folder, scratch, pinned=True, ranks=2, mode="tensor", hinted=True
-            ) as hinted,
+            mlx_lm() as theirs,
+            mlx_lm(hinted=True) as hinted,
             ringlet(folder, scratch, 2, pinned=True, mode="tensor") as ours,
         ):
             contenders = [one, theirs, hinted, ours]
