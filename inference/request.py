@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 from inference.images import PlacedImage
 
 Tokens = tuple[int, ...]
+Span = tuple[int, int]  # A start and a stop.
 Schema = dict[str, Any]
 
 IMAGE_MARK = "\ufdd0"  # A noncharacter: Unicode keeps these for a program's own use.
@@ -118,3 +119,4 @@ class Journal:
     grammar: str | None = None  # In llguidance's Lark, for the whole reply.
     images: tuple[PlacedImage, ...] = ()
     marks: tuple[int, ...] = ()  # Positions up to which later prompts are likely to be the same.
+    passages: tuple[Span, ...] = ()  # Of the prompt: what sparse prefill may thin.

@@ -189,15 +189,17 @@ def test_lookup_learns_to_guess_in_a_loop(backend, tiny):
     assert seen.accepted_tokens > 20
 
 
-def test_thinning_keeps_the_system_prompt_the_ending_and_what_is_looked_at():
+def test_thinning_keeps_all_but_passages_the_ending_and_what_is_looked_at():
     async def attention(tokens):
         return [float(1500 <= token < 1510) for token in tokens]
 
-    whole = Journal(tuple(range(2000)), 1, marks=(100, 1990))
+    whole = Journal(tuple(range(2000)), 1, marks=(100, 1990), passages=((100, 900), (910, 2000)))
     kept = asyncio.run(thinned(whole, 0.1, attention)).prompt
-    assert {*range(100), *range(1500, 1510), *range(2000 - ENDING, 2000)} < set(kept)
-    assert list(kept) == sorted(kept) and abs(len(kept) - 100 - ENDING - 184) < PIECE
-    for exact in (replace(whole, score_prompt=True), Journal(tuple(range(500)), 1)):
+    assert {*range(100), *range(900, 910), *range(1500, 1510), *range(2000 - ENDING, 2000)} < set(
+        kept
+    )
+    assert list(kept) == sorted(kept) and abs(len(kept) - 110 - ENDING - 183) < PIECE
+    for exact in (replace(whole, score_prompt=True), replace(whole, passages=((100, 600),))):
         assert asyncio.run(thinned(exact, 0.1, attention)) == exact
 
 
@@ -206,6 +208,7 @@ def node(tmp_path_factory, make_model):
     root, long = tmp_path_factory.mktemp("drafted"), {"max_position_embeddings": 4096}
     make_model(root / "big", LLAMA | long | {"hidden_size": 128})
     make_model(root / "small", LLAMA | long | {"num_hidden_layers": 1})
+    make_model(root / "recurrent", BY_CACHE["recurrent"])
     foreign = make_model(root / "foreign", LLAMA)
     write_tokenizer(foreign)
     settings = json.loads((foreign / "tokenizer.json").read_text())
@@ -264,6 +267,7 @@ def test_sparse_prefill_reads_less_and_leaves_no_prefix_for_the_whole_prompt(nod
     [
         ("foreign", None, 400, "'foreign', has another tokenizer"),
         ("absent", None, 404, "The draft of 'big'"),
+        ("recurrent", 0.5, 400, "needs a draft model with full attention"),
         ("lookup", 0.5, 400, "sparse_prefill needs a language model"),
     ],
 )

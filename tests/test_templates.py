@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference.failure import Failure
-from inference.request import IMAGE_MARK, Chat, Message, Tool, ToolCall
+from inference.request import IMAGE_MARK, Chat, Message, Request, Tool, ToolCall
 from inference.text.card import card_of
 from inference.text.prompts import TextModel
 from node.dialects.anthropic.messages import Messages
@@ -198,3 +198,15 @@ def test_an_old_image_does_not_end_a_chat_with_a_text_model(model):
     assert "cannot see" in prompt(
         model("plain"), [shown, {"role": "assistant", "content": "?"}, HI]
     )
+
+
+@pytest.mark.parametrize("name", ["plain", "alternates", "drops late system"])
+def test_only_the_insides_of_turns_may_be_thinned(model, name):
+    roles = "system", "user", "assistant", "system", "user"
+    chat = Chat(tuple(Message(role, f"<<what {role} {i} said>>") for i, role in enumerate(roles)))
+    request = Request(None, (chat,))
+    text = model(name)
+    (journal,) = text.journals(request, 0, thins=True)
+    passages = [text.tokenizer.decode(journal.prompt[slice(*span)]) for span in journal.passages]
+    assert passages == ["what user 1 said", "what assistant 2 said", "what user 4 said"]
+    assert text.journals(request, 0)[0].passages == ()

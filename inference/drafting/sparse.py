@@ -19,18 +19,24 @@ WINDOW = 1024  # What the draft model reads at once, which bounds its memory.
 async def thinned(
     journal: Journal, share: float, attention: Callable[[Tokens], Awaitable[list[float]]]
 ) -> Journal:
-    """Keeps `share` of what lies between the system prompt and the prompt's ending."""
-    prompt, start = journal.prompt, max((OPENING, *journal.marks[:1]))
-    middle, ending = prompt[start:-ENDING], prompt[-ENDING:]
-    if len(middle) < SHORTEST or journal.images or journal.score_prompt:
+    """Keeps `share` of the prompt's passages, and all the rest."""
+    prompt, last = journal.prompt, len(journal.prompt) - ENDING
+    loose = [at for span in journal.passages for at in range(*span) if OPENING <= at < last]
+    if len(loose) < SHORTEST or journal.images or journal.score_prompt:
         return journal
     scores: list[float] = []
-    for at in range(0, len(middle), WINDOW):
-        window = middle[at : at + WINDOW]
-        looks = await attention(prompt[:OPENING] + window + ending)
+    for first in range(0, len(loose), WINDOW):
+        window = tuple(prompt[at] for at in loose[first : first + WINDOW])
+        looks = await attention(prompt[:OPENING] + window + prompt[last:])
         scores += looks[OPENING:-ENDING]
-    kept = tuple(token for at in best_pieces(scores, share) for token in middle[at : at + PIECE])
-    return replace(journal, prompt=prompt[:start] + kept + ending, marks=journal.marks[:1])
+    kept = {at for first in best_pieces(scores, share) for at in loose[first : first + PIECE]}
+    dropped = set(loose) - kept
+    return replace(
+        journal,
+        prompt=tuple(token for at, token in enumerate(prompt) if at not in dropped),
+        marks=tuple(mark for mark in journal.marks if mark <= loose[0]),
+        passages=(),
+    )
 
 
 def best_pieces(scores: Sequence[float], share: float) -> list[int]:

@@ -14,6 +14,7 @@ from inference.text.history import without_unseen_images
 from inference.text.marks import marks_in
 from inference.text.markup import Markup
 from inference.text.parser import State, state_after
+from inference.text.passages import passages_in
 from inference.text.tokenizer import Tokenizer
 
 SLICE = 2**16  # Characters counted at a time.
@@ -39,7 +40,7 @@ class TextModel:
     card: ModelCard
     tokenizer: Tokenizer
 
-    def journals(self, request: Request, seed: int) -> list[Journal]:
+    def journals(self, request: Request, seed: int, *, thins: bool = False) -> list[Journal]:
         sampling = Sampling(**(self.card.sampling | request.sampling))
         self.check_ids(sampling.logit_bias, "logit_bias")
         context = min(self.card.context, request.context or self.card.context)
@@ -58,6 +59,7 @@ class TextModel:
                 grammar=self._grammar(request, request.offered(prompt), tokens),
                 images=images,
                 marks=self._marks(request, request.offered(prompt), tokens),
+                passages=passages_in(prompt, tokens, self.tokenizer) if thins else (),
             )
             journals += (replace(journal, choice=choice) for choice in range(request.n))
         return journals

@@ -129,7 +129,8 @@ class Ingress:
             raise wrong_job(model, kind)
         text = await self._library.text(model)
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
-        journals = await asyncio.to_thread(text.journals, request, seed)
+        thins = self._naming.thins(model)
+        journals = await asyncio.to_thread(text.journals, request, seed, thins=thins)
         transcripts = [
             Transcript(index, journal, request, text.tokenizer)
             for index, journal in enumerate(journals)

@@ -23,6 +23,9 @@ class Naming:
         """The model's settings, under those of the profile that `name` asks for."""
         return self._look_up(name)[1]
 
+    def thins(self, model: str) -> bool:
+        return bool(self._settings.of(model).sparse_prefill)
+
     def apply(self, request: Request) -> Request:
         """With the model's id, and its defaults wherever the client set nothing."""
         model, defaults = self._look_up(request.model)

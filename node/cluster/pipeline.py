@@ -169,6 +169,8 @@ class Pipeline:
 
     async def _open(self) -> None:
         view = self._view
+        if self.spec.drafting.sparse_prefill:  # So that a draft that cannot choose fails now.
+            await self._attention((0, 1))
         if self._engine:
             await self._engine.warm_up()
         if self.phase is Phase.LOADING:
