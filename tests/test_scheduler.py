@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inference.events import Token
 from inference.request import Journal
 from inference.scheduling.groups import choose_group
 from inference.scheduling.scheduler import Pace, Scheduler
@@ -58,9 +59,10 @@ def test_a_burst_of_short_prompts_leaves_no_straggler():
 
 
 @pytest.mark.parametrize("cached", [0, 4])
-def test_a_stream_of_newcomers_holds_a_reply_up_for_two_turns_and_a_ring_at_most(cached):
-    pace = Pace(stages=2, chunk=4, turn=8)
-    scheduler, _ = scheduler_with(pace, (2, 40))
+def test_a_stream_of_newcomers_holds_a_reply_up_for_a_turn_and_a_ring_at_most(cached):
+    pace = Pace(stages=2, chunk=4, turn=16)
+    scheduler, (replying,) = scheduler_with(pace, (2, 40))
+    replying.record(Work.DECODE, (Token(1, 0.0),))
     newcomers = (Sequence(i, Journal((1,) * 5, 1)) for i in range(1, 25))
     waited, longest = 0, 0
     for step in steps_in_a_full_ring(scheduler):
@@ -69,7 +71,7 @@ def test_a_stream_of_newcomers_holds_a_reply_up_for_two_turns_and_a_ring_at_most
         if newcomer := next(newcomers, None):
             newcomer.skip(cached)
             scheduler.add(newcomer)
-    assert pace.turn <= longest <= 2 * pace.turn + (pace.stages + 1) * pace.chunk
+    assert pace.turn <= longest <= pace.turn + pace.stages * pace.chunk
 
 
 def test_sequences_decode_in_one_step():

@@ -77,7 +77,7 @@ class Scheduler:
             return None
         running = list(self._sequences.values())
         prefilling = [s for s in running if s.prefill_left or not s.has_run]
-        is_prefills_turn = self._is_prefills_turn(sum(s.prefill_left for s in prefilling))
+        is_prefills_turn = self._is_prefills_turn(running)
         # In that turn, a group waits for a newcomer's last chunk.
         self._seat(s for s in running if s.can_decode or (is_prefills_turn and not s.prefill_left))
         group = next(filter(_is_ready, self._groups), None)
@@ -95,10 +95,11 @@ class Scheduler:
         for sequence in self._in_ring.pop(step.id):
             sequence.steps_in_ring -= 1
 
-    def _is_prefills_turn(self, left: int) -> bool:
-        """It may run to twice its length to end the prefill: a straggler costs steps of its own."""
-        turn = self._pace.turn
-        return self._prefilled < turn or self._prefilled + left <= 2 * turn
+    def _is_prefills_turn(self, running: list[Sequence]) -> bool:
+        """A straggler costs steps of its own, so a turn that interrupts no reply may run double."""
+        turn, left = self._pace.turn, sum(sequence.prefill_left for sequence in running)
+        is_ending = self._prefilled + left <= 2 * turn
+        return self._prefilled < turn or (is_ending and not any(s.has_begun_reply for s in running))
 
     def _seat(self, sequences: Iterable[Sequence]) -> None:
         seated = {sequence.id for group in self._groups for sequence in group}
