@@ -11,7 +11,7 @@ from scripts.contenders import mlx_lm_server, ringlet
 from scripts.loads import Load, Run, interleave, measure, print_head, print_row, ratios, spread
 from scripts.shapes import make_model
 
-ROUNDS = 41
+ROUNDS = 61
 
 
 def decode_rate(run: Run) -> float:

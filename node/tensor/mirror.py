@@ -1,6 +1,7 @@
 """Keeps ranks in step: the others make the calls that rank 0 makes of its shard, in order."""
 
 import inspect
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ class Mirror:
         if name not in _WITHOUT_SUMS:
             self._send(self._unsent)
             self._unsent = b""
+            os.sched_yield()  # The node, which passes it on, may be waiting for this core.
         return _sound(getattr(self._shard, name)(*args, **kwargs))
 
 
