@@ -9,8 +9,8 @@ from inference.text.prompts import TextModel
 unscripted = TextModel.journals
 
 
-def journals(self, request, seed):
-    made = unscripted(self, request, seed)
+def journals(self, request, seed, **options):
+    made = unscripted(self, request, seed, **options)
     prompt = self.tokenizer.decode(made[0].prompt)
     if not (scripts := list(re.finditer(r"say:([0-9a-f,]*);", prompt))):
         return made
