@@ -110,11 +110,11 @@ def terminal(arguments):
 
 def test_a_conversation_on_a_terminal_keeps_its_history(two, home):
     def prompt_tokens():
-        lines = (line for line in two[0].log.splitlines() if "POST '/v1/chat" in line)
+        """Of this test's replies, by their length: an earlier test's may be logged late."""
+        lines = (line for line in two[0].log.splitlines() if " tokens in, 7 out" in line)
         return [int(line.split(" tokens in")[0].split()[-1]) for line in lines]
 
-    options = ("--model", "tiny", "--max-tokens", 8, "--temperature", 0, "--url", two[0].url)
-    before = len(prompt_tokens())
+    options = ("--model", "tiny", "--max-tokens", 7, "--temperature", 0, "--url", two[0].url)
     with terminal(command_line("chat", *options, home=home)) as (process, press, expect):
         expect("/bye leaves")
         for line in ("Hi", "Hi", "/clear", "Hi"):
@@ -128,8 +128,8 @@ def test_a_conversation_on_a_terminal_keeps_its_history(two, home):
         wait_for(lambda: psutil.Process(process.pid).status() == "sleeping", "it to read")
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 0
-    wait_for(lambda: len(prompt_tokens()) == before + 3, "the log")
-    first, second, third = prompt_tokens()[before:]
+    wait_for(lambda: len(prompt_tokens()) == 3, "the log")
+    first, second, third = prompt_tokens()
     assert first == third < second
 
 
