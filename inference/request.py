@@ -1,5 +1,6 @@
 """What a client asks for, in no dialect's terms, and the journal that the head works from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
@@ -11,6 +12,11 @@ Schema = dict[str, Any]
 
 IMAGE_MARK = "\ufdd0"  # A noncharacter: Unicode keeps these for a program's own use.
 UNSEEN_IMAGE = "[An image, which this model cannot see.]"
+
+
+def searchable(tokens: Iterable[int]) -> str:
+    """A character for each token, so that a search runs in C."""
+    return "".join(map(chr, tokens))
 
 
 @dataclass(frozen=True)

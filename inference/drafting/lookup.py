@@ -3,7 +3,7 @@
 from itertools import cycle, islice
 
 from inference.drafting.drafter import Ask
-from inference.request import Tokens
+from inference.request import Tokens, searchable
 
 MATCHES = (2, 4, 8, 16, 32)  # Tokens. The longest that is found wins, and of those the latest.
 
@@ -12,14 +12,13 @@ class Lookup:
     is_free = True
 
     def __init__(self) -> None:
-        # A character for each token, so that the search runs in C.
         self._sequence, self._text = -1, ""
 
     async def draft(self, ask: Ask) -> Tokens:
         if ask.sequence != self._sequence:
             self._sequence, self._text = ask.sequence, ""
-        self._text += "".join(map(chr, ask.known[len(self._text) :]))
-        text = self._text + "".join(map(chr, ask.guesses))
+        self._text += searchable(ask.known[len(self._text) :])
+        text = self._text + searchable(ask.guesses)
         return tuple(map(ord, continuation(text, ask.count)))
 
 

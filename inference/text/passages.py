@@ -1,6 +1,6 @@
 """Which parts of a prompt sparse prefill may thin."""
 
-from inference.request import Chat, Prompt, Span, Tokens
+from inference.request import Chat, Prompt, Span, Tokens, searchable
 from inference.text.tokenizer import Tokenizer
 
 EDGE = 2  # Tokens at each end of a message, which a template may trim or merge with its own.
@@ -13,17 +13,12 @@ def passages_in(prompt: Prompt, tokens: Tokens, tokenizer: Tokenizer) -> tuple[S
     """
     if not isinstance(prompt, Chat):
         return ((0, len(tokens)),)
-    text, end, spans = _spelled(tokens), len(tokens), []
+    text, end, spans = searchable(tokens), len(tokens), []
     for message in reversed(prompt.messages):
         inside = tokenizer.encode(message.content, add_special_tokens=False)[EDGE:-EDGE]
         if inside and message.role != "system":
-            start = text.rfind(_spelled(inside), 0, end)
+            start = text.rfind(searchable(inside), 0, end)
             if start >= 0:
                 spans.append((start, start + len(inside)))
                 end = start
     return tuple(reversed(spans))
-
-
-def _spelled(tokens: Tokens) -> str:
-    """A character for each token, so that the search runs in C."""
-    return "".join(map(chr, tokens))
