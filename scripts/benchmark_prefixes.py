@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from scripts.checkpoints import NEVER_END
 from scripts.contenders import Contender, ringlet
 from scripts.loads import Reply, interleave, letters, ratios, spread, stream
 from scripts.shapes import SHAPES, make_model
@@ -58,7 +57,7 @@ def decode(start: Start, rounds: int) -> None:
     async def rate(pair: Contender) -> float:
         ending = asyncio.create_task(stream(pair, letters(2 * 260), 4))
         await asyncio.sleep(0.1)
-        reply = await stream(pair, letters(16), 64, 1, **NEVER_END)
+        reply = await stream(pair, letters(16), 64)
         await ending
         return reply.decode_rate
 
