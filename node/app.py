@@ -30,6 +30,7 @@ from node.base.config import DEFAULT_HOME, SMALL_MODEL, Config, UsageError, usab
 from node.base.home import RunningNode, local_url, register_running
 from node.base.macos import Mac, boot_id, host_names, this_mac
 from node.base.sockets import bind
+from node.base.tls import ServerTls
 from node.cluster.keys import Keyring, KeyRotation, NetworkState, rejoin_on_change
 from node.cluster.messages import NodeState, Phase
 from node.cluster.view import ClusterView
@@ -49,6 +50,7 @@ async def run_node(config: Config) -> None:
     names = host_names(mac)
     sockets = bind([config.host] if config.host else _http_hosts(config, addresses), config.port)
     keyring = Keyring(config)
+    tls = ServerTls(partial(_latest_key, keyring), config.tls)
     if config.open:
         log.warning("--open: anyone on this network can join, read prompts and change replies.")
     try:
@@ -68,10 +70,10 @@ async def run_node(config: Config) -> None:
     services = await _make_services(config, membership, mac)
     endpoint = PeerEndpoint(membership, server, services.rpc.answer, mdns=config.mdns)
     keys = KeyRotation(config, keyring, services.view, services.rpc)
-    app = make_app(services, _make_access(config, keyring, lambda: names))
+    app = make_app(services, _make_access(config, keyring, lambda: names | set(tls.names)))
     app[STOP], app[KEYS] = stop, keys
     app[RESPONSES] = ClusterResponses(own.id, services.rpc)
-    http = HttpServer(app)
+    http = HttpServer(app, tls)
 
     async def rejoin(state: NetworkState) -> None:
         """Listen and announce again, after the cluster key or the addresses have changed."""
@@ -90,7 +92,7 @@ async def run_node(config: Config) -> None:
         await http.start(sockets)
         running.push_async_callback(http.stop)
         running.enter_context(register_running(config.home, record))
-        print(banner(config, own, host, port, services.registry.ids()), flush=True)
+        print(banner(config, own, host, port, services.registry.ids(), tls.names), flush=True)
         initial = NetworkState(own.fingerprint, own.hosts)
         tasks = [
             membership.run(),
@@ -101,6 +103,12 @@ async def run_node(config: Config) -> None:
             tasks.append(endpoint.watch_permission())
             tasks.append(stay_awake(mac, lambda: app[METRICS].active > 0 or is_working(services)))
         await race(_drain_on(stop, services, app[METRICS]), *tasks)
+
+
+def _latest_key(keyring: Keyring) -> str:
+    """The key on disk. A command may use a new one before the node's next poll would see it."""
+    keyring.reread()
+    return keyring.key
 
 
 def _stop_on_signals() -> asyncio.Event:
@@ -193,10 +201,18 @@ async def stay_awake(mac: Mac, working: Callable[[], bool]) -> None:
         mac.stay_awake(False)
 
 
-def banner(config: Config, own: Announcement, host: str, port: int, models: Sequence[str]) -> str:
+def banner(
+    config: Config,
+    own: Announcement,
+    host: str,
+    port: int,
+    models: Sequence[str],
+    tls_names: Sequence[str],
+) -> str:
     """The text printed at start: the URL, a request to try, and how to add a machine."""
     home = "" if config.home == DEFAULT_HOME.expanduser() else f" --home {_quoted(config.home)}"
-    url = local_url(host, None, port)
+    url = local_url(host, None, port).replace("http", "https" if config.tls else "http", 1)
+    certified = f"Its certificate is for {', '.join(tls_names)}.\n" if tls_names else ""
     header = ""
     if config.api_key:
         header = ' -H "Authorization: Bearer $RINGLET_API_KEY"'
@@ -215,7 +231,7 @@ def banner(config: Config, own: Announcement, host: str, port: int, models: Sequ
     else:
         joining = f"here:  node invite{home}\n  there: node join CODE && node start"
     return (
-        f"{config.name} is serving at {url} (peers: port {own.port})\n\n"
+        f"{config.name} is serving at {url} (peers: port {own.port})\n{certified}\n"
         f"Open that address in a browser, run `node chat{home}`, or try:\n"
         f"  curl {url}/v1/chat/completions{header} -d {_quoted(json.dumps(body))}\n\n"
         f"Add a second machine:\n  {joining}\n"

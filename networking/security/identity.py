@@ -1,4 +1,4 @@
-"""What is derived from the cluster key: mutual TLS certificates, a fingerprint and an API key."""
+"""What is derived from the cluster key: TLS certificates, a fingerprint and an API key."""
 
 import hashlib
 import hmac
@@ -32,7 +32,7 @@ def is_guessable(cluster_key: str) -> bool:
 
 @dataclass(frozen=True)
 class Credentials:
-    """One node's mutual TLS material, in PEM. `authority` is the cluster's CA certificate."""
+    """One node's TLS material, in PEM. `authority` is the cluster's CA certificate."""
 
     authority: bytes
     certificate: bytes
@@ -54,8 +54,15 @@ class Identity:
 
     def credentials(self) -> Credentials:
         """A fresh key and certificate, signed by the CA that is derived from the cluster key."""
+        return self._issue("authority")
+
+    def http_credentials(self) -> Credentials:
+        """The same for the HTTP API. They have a CA of their own, so they admit no peer."""
+        return self._issue("http authority")
+
+    def _issue(self, purpose: str) -> Credentials:
         # A 248-bit number is always below the curve's order, so it is a valid private key.
-        scalar = int.from_bytes(self._derive("authority")[:31]) + 1
+        scalar = int.from_bytes(self._derive(purpose)[:31]) + 1
         authority = ec.derive_private_key(scalar, ec.SECP256R1())
         own = ec.generate_private_key(ec.SECP256R1())
         return Credentials(

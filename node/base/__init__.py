@@ -6,6 +6,7 @@
 - process: a node as a child process
 - sockets: binding listening sockets
 - tasks: asyncio helpers for background, shared and cached work
+- tls: the certificates of the HTTP API
 - validation: making pydantic stop at the first error
 
 It may import `inference.core` and `networking`, and no other part of `node`.

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # Copies of the types in inference.core.spec, which is too slow to import for --help. mypy checks
 # that each value here is also valid there.
@@ -15,10 +15,18 @@ DEFAULT_HOME = Path("~/.ringlet")
 DEFAULT_PORT = 5280
 DEFAULT_DISK_CACHE = 20 * 10**9
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TLS_REQUIRED = "tls_required"  # The error code with which a node refuses plain HTTP.
 
 
 class UsageError(Exception):
     """An error that the user can fix. It is shown as one line, with no traceback."""
+
+
+class TlsFiles(NamedTuple):
+    """The paths given as --tls-cert and --tls-key."""
+
+    certificate: Path
+    key: Path
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Config:
     key: str | None = None  # A cluster key to store in the home, in place of the one there.
     open: bool = False
     api_key: str | None = None
+    tls: TlsFiles | None = None
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     memory: int | None = None  # The budget in bytes. None takes the device's.
@@ -99,6 +108,14 @@ def parse_api_key(text: str) -> str:
     if not (key := text.strip()) or not key.isprintable():
         raise UsageError("--api-key takes printable characters, at least one.")
     return key
+
+
+def parse_tls_files(certificate: Path | None, key: Path | None) -> TlsFiles | None:
+    if certificate and key:
+        return TlsFiles(expanded(certificate), expanded(key))
+    if certificate or key:
+        raise UsageError("Give both --tls-cert and --tls-key. They may be the same file.")
+    return None
 
 
 def expanded(path: Path) -> Path:

@@ -12,11 +12,12 @@ What they share:
 
 - common: options, output and error handling
 - client: the HTTP client, and finding a running node
+- channels: whether the client speaks TLS, and how it verifies the node
 - display: tables and progress bars
 
 A command's docstring is its `--help` text. `--help` imports every command's module, so a command
-imports what is slow only when it runs. That includes client, display, invitations and
-service_managers. This package may import every other part of `node` but the launcher.
+imports what is slow only when it runs. That includes client, channels, display, invitations
+and service_managers. This package may import every other part of `node` but the launcher.
 """
 
 from typing import Annotated

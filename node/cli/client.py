@@ -1,19 +1,18 @@
 """The HTTP client with which commands call a node, and how they find that node."""
 
 import json
-import urllib.request
+import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
 
 from node.base.config import UsageError, parse_api_key, usable_addresses
 from node.base.home import local_url, running_nodes, stored_key
-from node.base.process import DIRECT_OPENER
+from node.cli.channels import Channel, open_channel
 
 GET_TIMEOUT_SECONDS = 30  # A POST has no limit: it may be waiting for a download.
 # By error code, for the API's messages that would not help on the command line.
@@ -32,7 +31,8 @@ class Client:
 
     url: str
     api_key: str | None = field(default=None, repr=False)
-    home: Path | None = None  # On a 401, retry with the API key derived from this home's key.
+    home: Path | None = None  # Its cluster key verifies the node, and gives the API key.
+    _channel: Channel | None = field(default=None, init=False, repr=False)
 
     def request_json(self, path: str, body: object = None) -> Any:
         """GET `path`, or POST `body` to it, and return the decoded JSON response."""
@@ -53,47 +53,52 @@ class Client:
                     yield chunk
         raise UsageError(f"The node at {self.url} stopped in the middle of its reply.")
 
+    def channel(self) -> Channel:
+        """The channel to the node. It is chosen once, and again after the cluster key changes."""
+        key = self._channel and self._channel.cluster_key
+        if not self._channel or (key and self.home and key != stored_key(self.home)):
+            self._channel = open_channel(self.url, self.home)
+        return self._channel
+
     @contextmanager
-    def _open(self, path: str, body: object) -> Iterator[Any]:
+    def _open(self, path: str, body: object) -> Iterator[HTTPResponse]:
         try:
-            with self._send(path, body) as response:
+            with ExitStack() as stack:
+                response = stack.enter_context(self._send(channel := self.channel(), path, body))
+                has_key = self.api_key or channel.api_key
+                if response.status == 401 and not has_key and self.home and stored_key(self.home):
+                    with suppress(UsageError):  # It is not of this home's cluster.
+                        self._channel = open_channel(self.url, self.home, by_cluster_key=True)
+                        response = stack.enter_context(self._send(self._channel, path, body))
+                if response.status >= 300:
+                    raise UsageError(self._error_message(response))
                 yield response
-        except HTTPError as error:
-            raise UsageError(self._error_message(error)) from error
-        except (URLError, TimeoutError, ConnectionResetError) as error:
-            reason = error.reason if isinstance(error, URLError) else error
-            raise NodeNotFound(f"No node answers at {self.url}: {reason}.") from error
+        except ssl.SSLCertVerificationError as error:
+            raise UsageError(f"The node at {self.url} has changed its key.") from error
+        except OSError as error:
+            raise NodeNotFound(f"No node answers at {self.url}: {error}.") from error
         except (HTTPException, ValueError) as error:
             raise UsageError(f"{self.url} did not answer as a ringlet node does.") from error
 
-    def _send(self, path: str, body: object) -> Any:
+    @contextmanager
+    def _send(self, channel: Channel, path: str, body: object) -> Iterator[HTTPResponse]:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data)
-        if self.api_key:
-            as_utf8 = self.api_key.encode().decode("latin-1")  # urllib sends headers as Latin-1.
-            request.add_unredirected_header("Authorization", f"Bearer {as_utf8}")
-        try:
-            return DIRECT_OPENER.open(request, timeout=None if data else GET_TIMEOUT_SECONDS)
-        except HTTPError as error:
-            key = self.home and not self.api_key and stored_key(self.home)
-            if error.status != 401 or not key:
-                raise
-            error.close()
-        # Slow to import, and a node on loopback usually needs no key.
-        from networking.security.identity import Identity
+        key = self.api_key or channel.api_key
+        headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
+        with closing(channel.connect(None if data else GET_TIMEOUT_SECONDS)) as connection:
+            target = urlsplit(self.url).path + path
+            connection.request("POST" if data else "GET", target, data, headers)
+            with connection.getresponse() as response:
+                yield response
 
-        self.api_key = Identity(key).api_key
-        return self._send(path, body)
-
-    def _error_message(self, error: HTTPError) -> str:
-        if error.status == 401:
+    def _error_message(self, response: HTTPResponse) -> str:
+        if response.status == 401:
             return "This node wants its API key. Give it with --api-key or RINGLET_API_KEY."
-        with error:
-            try:
-                details = json.load(error)["error"]
-                return _MESSAGE_OVERRIDES.get(details.get("code"), str(details["message"]))
-            except (ValueError, KeyError, TypeError, AttributeError):
-                return f"{self.url} answered {error.status}, and not as a ringlet node does."
+        try:
+            details = json.load(response)["error"]
+            return _MESSAGE_OVERRIDES.get(details.get("code"), str(details["message"]))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return f"{self.url} answered {response.status}, and not as a ringlet node does."
 
 
 def find_node(
@@ -106,7 +111,7 @@ def find_node(
     """A client for the node at `url`, else on this machine's `port`, else running in `home`."""
     api_key = api_key and parse_api_key(api_key)
     if url:
-        return Client(_parse_url(url), api_key)  # The home's key goes to this machine only.
+        return Client(_parse_url(url), api_key, home)
     if interface:
         usable_addresses(interface)
     for node in running_nodes(home):

@@ -20,6 +20,7 @@ from node.base.config import (
     parse_disk_cache,
     parse_peer,
     parse_size,
+    parse_tls_files,
     usable_addresses,
 )
 from node.cli.common import PORT_SETTINGS, Home, checked_ttl, env_option, one_line_errors
@@ -56,6 +57,13 @@ def start(
     ] = False,
     api_key: Annotated[
         str | None, env_option("--api-key", "Required of every HTTP client, loopback too.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None,
+        env_option("--tls-cert", "Serve only HTTPS, with this PEM certificate.", metavar="FILE"),
+    ] = None,
+    tls_key: Annotated[
+        Path | None, env_option("--tls-key", "The certificate's private key.", metavar="FILE")
     ] = None,
     allow_host: Annotated[
         list[str] | None, env_option("--allow-host", "Another name of this node. Repeatable.")
@@ -123,6 +131,7 @@ def start(
             key=key,
             open=open_,
             api_key=None if api_key is None else parse_api_key(api_key),
+            tls=parse_tls_files(tls_cert, tls_key),
             allowed_hosts=tuple(allow_host or ()),
             allowed_origins=tuple(allow_origin or ()),
             memory=parse_size(memory) if memory else None,
@@ -148,12 +157,16 @@ def check_options(arguments: list[str]) -> None:
     start_only = typer.Typer(add_completion=False)
     start_only.command()(start)
     command = typer.main.get_command(start_only)
-    with command.make_context("node start", arguments, obj=_check_interface) as context:
+    with command.make_context("node start", arguments, obj=_check) as context:
         command.invoke(context)
 
 
-def _check_interface(config: Config) -> None:
+def _check(config: Config) -> None:
+    from node.base.tls import load_certificate
+
     usable_addresses(config.interface)
+    if config.tls:
+        load_certificate(config.tls)
 
 
 def checked_folder(path: Path) -> Path:

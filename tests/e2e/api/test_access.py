@@ -16,6 +16,7 @@ from node.api.server import HttpServer, make_app
 from node.base.home import stored_key
 from node.base.process import DIRECT_OPENER
 from node.base.sockets import bind
+from node.base.tls import ServerTls
 from tests.support.nodes import send
 
 
@@ -98,11 +99,15 @@ def test_every_route_follows_the_rules(nodes):
     assert "s3cret" not in node.log
 
 
+def empty_server():
+    return HttpServer(web.Application(), ServerTls(lambda: "key", None))
+
+
 def test_past_the_limit_on_connections_the_answer_is_429(monkeypatch):
     monkeypatch.setattr("node.api.server.MAX_CONNECTIONS", 3)
 
     async def scenario():
-        server, sockets = HttpServer(web.Application()), bind(["127.0.0.1"], 0)
+        server, sockets = empty_server(), bind(["127.0.0.1"], 0)
         address = sockets[0].getsockname()
         await server.start(sockets)
 
@@ -128,7 +133,7 @@ def test_a_connection_without_a_request_is_closed(monkeypatch, sent):
     monkeypatch.setattr("node.api.server.IDLE_SECONDS", 0.1)
 
     async def scenario():
-        server, sockets = HttpServer(web.Application()), bind(["127.0.0.1"], 0)
+        server, sockets = empty_server(), bind(["127.0.0.1"], 0)
         await server.start(sockets)
         reader, writer = await asyncio.open_connection(*sockets[0].getsockname())
         writer.write(sent)

@@ -15,6 +15,7 @@ from node.app import stay_awake
 from node.base.home import cluster_key, new_key
 from node.base.process import wait_for
 from node.cli import app
+from tests.support.certificates import write_certificate
 from tests.support.commands import command, fake_mac, program
 from tests.support.nodes import endless, send
 
@@ -35,7 +36,10 @@ def service(*arguments):
 def test_systemd(tmp_path):
     home, unit = tmp_path / "home", tmp_path / "config/systemd/user/ringlet.service"
     options = ("--name", '50% "$HOME"\nx', "--key", key := new_key(), "--api-key", "s3cret")
+    tls = write_certificate(tmp_path / "tls")
+    options += ("--tls-cert", tls.certificate, "--tls-key", tls.key)
     assert command("service", "install", *options, home=home).exit_code == 0
+    assert f'"--tls-cert" "{tls.certificate}" "--tls-key" "{tls.key}"' in unit.read_text()
     (start,) = (line for line in unit.read_text().splitlines() if line.startswith("ExecStart="))
     assert r'"--name" "50%% \x22$$HOME\x22\x0ax"' in start and "s3cret" not in start
     assert 'Environment="RINGLET_API_KEY=s3cret"' in unit.read_text()
@@ -52,7 +56,13 @@ def test_systemd(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [(["--memory", "lots"], "320MB"), (["--prot", "1"], "--prot"), (["--key", "ours"], "guessed")],
+    [
+        (["--memory", "lots"], "320MB"),
+        (["--prot", "1"], "--prot"),
+        (["--key", "ours"], "guessed"),
+        (["--tls-cert", "c"], "both"),
+        (["--tls-cert", "c", "--tls-key", "k"], "cannot be read"),
+    ],
 )
 def test_a_bad_option_installs_nothing(tmp_path, options, cause):
     result = command("service", "install", *options, home=tmp_path / "home")

@@ -41,6 +41,10 @@ def test_two_hosts_on_a_bridge(nodes, model_dir):
     assert first["text"] and first == second
     assert complete(pair[0], "wrong") == 401
 
+    # A command needs no API key, and no certificate.
+    status = [sys.executable, "-m", "node", "status", "--home", nodes.home, "--url", pair[1].url]
+    assert b"tiny" in subprocess.check_output([*laptop.prefix, *status])
+
 
 @pytest.mark.skipif(not namespaces.available(), reason="needs root and iproute2")
 def test_with_no_interface_given_a_node_listens_on_ipv4_alone(tmp_path):
