@@ -76,11 +76,13 @@ class SingleFlight(Generic[T]):
 
     async def run(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         def done(task: asyncio.Task[T]) -> None:
-            del self._running[key]
+            if self._running.get(key) is task:
+                del self._running[key]
             if not task.cancelled():
                 task.exception()  # Or asyncio would log it, if every caller was cancelled.
 
-        if key not in self._running:
+        # Awaiting a finished task does not yield, so a caller that retries would never let go.
+        if key not in self._running or self._running[key].done():
             self._running[key] = asyncio.create_task(start())
             self._running[key].add_done_callback(done)
         return await asyncio.shield(self._running[key])
