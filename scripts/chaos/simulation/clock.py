@@ -1,8 +1,9 @@
 """An event loop whose time jumps to the next timer."""
 
 import asyncio
+import itertools
 import selectors
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 
@@ -18,12 +19,27 @@ class _Selector(selectors.SelectSelector):
         return []
 
 
+class _NumberedTask(asyncio.Task[Any]):
+    """A task that hashes by its number, not its address, so that a set of tasks has one order."""
+
+    def __init__(self, number: int, work: Coroutine[Any, Any, Any], **options: Any) -> None:
+        self._number = number
+        super().__init__(work, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
 class FakeTimeLoop(asyncio.SelectorEventLoop):
     """An event loop on simulated time. Work meant for a thread runs at once, in the loop."""
 
     def __init__(self) -> None:
         self._fake = _Selector()
         super().__init__(self._fake)
+        self._task_numbers = itertools.count()
+
+    def create_task(self, coro: Any, **options: Any) -> Any:
+        return _NumberedTask(next(self._task_numbers), coro, loop=self, **options)
 
     def time(self) -> float:
         return self._fake.now

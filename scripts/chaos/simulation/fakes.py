@@ -3,15 +3,27 @@
 import asyncio
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from inference.backend.loader.resident import ResidentWeights
+from inference.core.failures import Failure, FailureKind
 from inference.core.footprint import LayerSize, ModelProfile, PrefixCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest, Tokens
 from inference.core.spec import MemoryUse, PipelineSpec, Shard
-from inference.core.step import EvictBlocks, LoadBlocks, Packet, Rewind, SaveBlocks, Step, StepKind
+from inference.core.step import (
+    CacheOp,
+    EvictBlocks,
+    LoadBlocks,
+    Packet,
+    Rewind,
+    SaveBlocks,
+    Step,
+    StepKind,
+)
 from node.cluster.messages import NodeState
 from node.cluster.view import ClusterView
 from node.models.registry import ModelInfo
@@ -37,46 +49,53 @@ def reply_to(prompt: Tokens, length: int) -> list[int]:
 
 
 class ToyShard:
-    """A LoadedShard whose KV cache is the list of a sequence's tokens."""
+    """A LoadedShard whose KV cache is the list of a sequence's tokens.
+
+    `step_error` gives the error, if any, with which MLX fails a step. As in a ModelShard, an error
+    travels on in the packet, and frees the caches of the step's sequences.
+    """
 
     vocabulary, supports_batching, prefix_costs = 256, True, PrefixCosts(12_000)
     supports_speculation = True
 
-    def __init__(self) -> None:
+    def __init__(self, step_error: Callable[[], str | None] = lambda: None) -> None:
+        self._step_error = step_error
         self._caches: dict[int, list[int]] = {}
         self._blocks: dict[str, list[int]] = {}
         self._sampled: dict[int, int] = {}
-        self._results: dict[int, list[list[OutputToken]]] = {}
+        self._results: dict[int, list[list[OutputToken]] | Failure] = {}
 
     @property
     def sequences(self) -> int:
         return len(self._caches)
 
+    @property
+    def tokens(self) -> int:
+        """How many have KV here, for a sequence or in the prefix cache."""
+        return sum(map(len, (*self._caches.values(), *self._blocks.values())))
+
     def forward(self, packet: Packet) -> Packet:
-        for operation in packet.step.operations:
-            match operation:
-                case SaveBlocks(sequence, blocks, staying):
-                    cache = self._caches[sequence]
-                    self._blocks |= {b.id: cache[b.start : b.stop] for b in blocks[:staying]}
-                case LoadBlocks(sequence, blocks, length):
-                    tokens = [token for block in blocks for token in self._blocks[block.id]]
-                    self._caches[sequence] = tokens[:length]
-                case EvictBlocks(ids):
-                    self._blocks = {key: b for key, b in self._blocks.items() if key not in ids}
-                case Rewind(sequence, length):
-                    del self._caches[sequence][length:]
-        for sequence in packet.step.free:
+        step, error = packet.step, packet.error
+        for operation in step.operations:
+            with suppress(KeyError):  # After a failed step. A sequence that needed it fails below.
+                self._apply(operation)
+        for sequence in step.free:
             self._caches.pop(sequence, None)
-        for row in packet.step.rows:
+        for row in step.rows:
             cache = self._caches.setdefault(row.sequence, [])
-            assert row.start == len(cache)
+            if row.start != len(cache):
+                error = error or f"The step starts at {row.start}, and the cache at {len(cache)}."
             cache += row.tokens or [self._sampled.get(row.sequence, 0)]
-        return packet
+        if not step.rows or not (error := error or self._step_error()):
+            return packet
+        for row in step.rows:
+            del self._caches[row.sequence]
+        return replace(packet, hidden=b"", error=error)
 
     def begin(self, step: Step, requests: Sequence[EngineRequest]) -> Packet:
         packet = self.forward(Packet(step, b"hidden"))
-        self._results[step.id] = [[] for _ in step.rows]
-        for row, result in zip(step.rows, self._results[step.id], strict=True):
+        self._results[step.id] = results = [list[OutputToken]() for _ in step.rows]
+        for row, result in () if packet.error else zip(step.rows, results, strict=True):
             if step.kind is StepKind.DECODE:
                 self._sampled[row.sequence] = next_token(self._caches[row.sequence])
                 result.append(OutputToken(self._sampled[row.sequence], 0.0))
@@ -86,16 +105,32 @@ class ToyShard:
                 result += (OutputToken(next_token(cache[:end]), 0.0) for end in ends)
         return packet
 
-    def read(self, step: Step) -> list[list[OutputToken]]:
+    def read(self, step: Step) -> list[list[OutputToken]] | Failure:
         return self._results.pop(step.id)
 
     def finish(self, packet: Packet) -> None:
-        if not packet.hidden:
+        if packet.error:
+            message = f"The model failed on this request: {packet.error}"
+            self._results[packet.step.id] = Failure(FailureKind.INTERNAL, message)
+        elif not packet.hidden:
             self._results[packet.step.id] = [[] for _ in packet.step.rows]
 
     def prebuild_graphs(self) -> None: ...
 
     def close(self) -> None: ...
+
+    def _apply(self, operation: CacheOp) -> None:
+        match operation:
+            case SaveBlocks(sequence, blocks, staying):
+                cache = self._caches[sequence]
+                self._blocks |= {b.id: cache[b.start : b.stop] for b in blocks[:staying]}
+            case LoadBlocks(sequence, blocks, length):
+                tokens = [token for block in blocks for token in self._blocks[block.id]]
+                self._caches[sequence] = tokens[:length]
+            case EvictBlocks(ids):
+                self._blocks = {key: b for key, b in self._blocks.items() if key not in ids}
+            case Rewind(sequence, length):
+                del self._caches[sequence][length:]
 
 
 class ToyBackend:
@@ -104,16 +139,27 @@ class ToyBackend:
     def __init__(self) -> None:
         self.executor, self.jobs_done, self._free_at = self, 0, 0.0
         self.held: dict[int, int] = {}  # Bytes of weights, by the id of their ResidentWeights.
+        self._shards: dict[ToyShard, Shard] = {}
+        self.slowdown = 1.0  # Faults that a scenario injects.
+        self.step_error: str | None = None
+        self.load_error: Exception | None = None
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(PROFILE.cache_bytes(s.start, s.stop, t.tokens) for t, s in self._shards.items())
 
     def submit(self, job: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         def work() -> None:
             self.jobs_done += 1
             if not future.cancelled():
-                future.set_result(job(*args))
+                try:
+                    future.set_result(job(*args))
+                except Exception as error:  # noqa: BLE001 (raised again where it is awaited)
+                    future.set_exception(error)
 
         loop = asyncio.get_running_loop()
         future = loop.create_future()
-        self._free_at = max(self._free_at, loop.time()) + JOB_SECONDS
+        self._free_at = max(self._free_at, loop.time()) + JOB_SECONDS * self.slowdown
         loop.call_at(self._free_at, work)
         return future
 
@@ -123,11 +169,19 @@ class ToyBackend:
         self, path: Path, shard: Shard, resident: ResidentWeights, disk: None
     ) -> ToyShard:
         self.held[id(resident)] = PROFILE.weight_bytes(shard.start, shard.stop)
-        await asyncio.sleep(LOAD_SECONDS)
-        return ToyShard()
+        await asyncio.sleep(LOAD_SECONDS * self.slowdown)
+        if self.load_error:
+            raise self.load_error
+        self._shards[loaded := ToyShard(lambda: self.step_error)] = shard
+        return loaded
 
     async def unload(self, *loaded: object) -> None:
-        await self.submit(lambda: [self.held.pop(id(each), None) for each in loaded])
+        def free() -> None:
+            self._shards = {toy: s for toy, s in self._shards.items() if toy not in loaded}
+            for each in loaded:
+                self.held.pop(id(each), None)
+
+        await self.submit(free)
 
     async def memory_use(self) -> MemoryUse:
         await self.submit(int)

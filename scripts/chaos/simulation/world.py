@@ -1,12 +1,19 @@
 """Simulated nodes, and the faults that a scenario can inject."""
 
 import asyncio
+import gc
 import random
+import secrets
+import sys
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, aclosing
+from contextvars import ContextVar, copy_context
 from types import SimpleNamespace
 from typing import Any, TypeVar
 from unittest.mock import patch
+
+import psutil
 
 from inference.core.concurrency import together
 from inference.core.request import EngineRequest, Tokens
@@ -33,11 +40,9 @@ from scripts.chaos.simulation.network import FakeClient, Network
 
 T = TypeVar("T")
 
-_MODULES_THAT_READ_TIME = (
-    "networking.membership.members",
-    "node.memory.eviction",
-    "node.workers.health_monitor",
-)
+# By then a crashed node has missed its peers and dropped its stages, so its loops can stop.
+WIND_DOWN_SECONDS = 2.0
+_NODE = ContextVar["SimulatedNode"]("node")  # The one whose loops are running.
 _NO_KEY: Any = SimpleNamespace(credentials=lambda: None)
 _NO_SETTINGS: Any = SimpleNamespace(of=lambda model: ModelSettings())
 _NO_ALIASES: Any = None
@@ -63,6 +68,7 @@ class SimulatedNode:
         profiler: Any = ToyProfiler(view, world.speeds)
         pool = MemoryPool(view, rpc, _NO_SETTINGS)
         stages = StageManager(view, rpc, backend, registry, _NO_DISK, wire=True)
+        self._stages = stages
         pipelines = PipelineManager(stages, pool, default_ttl=lambda model: None)
         health_monitor = HealthMonitor(stages, pipelines, backend)
         drafts = DraftResolver(_NO_SETTINGS, _NO_ALIASES, registry)
@@ -70,10 +76,20 @@ class SimulatedNode:
         self._failover = Failover(pool, self.placer)
         world.network.servers[name] = membership.on_greeting, rpc.answer
         loops = membership.run(), health_monitor.run(), rebalance(view, self.placer)
-        self.running = asyncio.ensure_future(together(*loops))
+        self.free_memory = 2**40  # The machine's, in bytes.
+        context = copy_context()
+        context.run(_NODE.set, self)
+        self.running = context.run(asyncio.create_task, together(*loops))
 
-    async def generate(self, model: str, prompt: Tokens, length: int) -> list[int]:
-        """Generate `length` tokens with failover, as the ingress would."""
+    @property
+    def is_busy(self) -> bool:
+        """Whether a node that is leaving would still wait."""
+        return bool(self._stages.sequences or self._failover.in_flight)
+
+    async def generate(
+        self, model: str, prompt: Tokens, length: int, into: list[int] | None = None
+    ) -> list[int]:
+        """Generate `length` tokens with failover, as the ingress would. They are added to `into`."""
 
         async def attempt(spec: PipelineSpec) -> None:
             call = messages.Generate(spec.id, EngineRequest(prompt, length, reply=tuple(reply)))
@@ -81,7 +97,7 @@ class SimulatedNode:
                 async for output in stream:
                     reply.extend(token.id for token in output.tokens)
 
-        reply: list[int] = []
+        reply = [] if into is None else into
         await self._failover.run(model, attempt, lambda: len(prompt) + len(reply))
         return reply
 
@@ -93,12 +109,14 @@ class World:
         self.network = Network()
         self.nodes: dict[str, SimulatedNode] = {}  # Those alive.
         self.speeds: dict[str, float] = {}
+        self._fingerprint: str | None = None
 
     def start(self, budget: int, speed: float = 1e11) -> SimulatedNode:
         """Add a node with `budget` bytes of memory."""
         name = f"n{len(self.speeds)}"
         self.speeds[name] = speed
         node = SimulatedNode(name, budget, self)
+        node.registry.fingerprint = self._fingerprint or node.registry.fingerprint
         for other in self.nodes.values():  # As mDNS would.
             other.view.membership.on_announcement(node.own)
             node.view.membership.on_announcement(other.own)
@@ -106,8 +124,15 @@ class World:
         return node
 
     def crash(self, name: str) -> None:
+        asyncio.get_running_loop().call_later(WIND_DOWN_SECONDS, self.nodes[name].running.cancel)
         del self.nodes[name], self.network.servers[name]
         self.network.changed()
+
+    def replace_files(self, fingerprint: str) -> None:
+        """Change every model's files, also on the nodes that start later."""
+        self._fingerprint = fingerprint
+        for node in self.nodes.values():
+            node.registry.fingerprint = fingerprint
 
     def cut(self, callers: set[str], callees: set[str]) -> None:
         self.network.cut |= {(a, b) for a in callers for b in callees if a != b}
@@ -118,15 +143,32 @@ class World:
 
 
 def simulate(scenario: Callable[[World], Awaitable[T]], seed: int = 0) -> T:
-    """Run `scenario` on simulated time. The seed fixes the pipelines' ids."""
+    """Run `scenario` on simulated time. The same seed gives the same run, in any process."""
 
     async def main() -> T:
         return await scenario(World())
 
-    rng = random.Random(seed)
-    with ExitStack() as patched, asyncio.Runner(loop_factory=FakeTimeLoop) as runner:
-        for module in _MODULES_THAT_READ_TIME:
-            patched.enter_context(patch(f"{module}.time", FakeTime))
-        ids = SimpleNamespace(token_hex=lambda size: rng.randbytes(size).hex())
-        patched.enter_context(patch("node.placement.planner.secrets", ids))
-        return runner.run(main())
+    with ExitStack() as stack:
+        _replace_modules(stack, random.Random(seed))
+        if gc.isenabled():  # A collection closes async generators, at a time that no seed fixes.
+            gc.disable()
+            stack.callback(gc.enable)
+        with asyncio.Runner(loop_factory=FakeTimeLoop) as runner:
+            return runner.run(main())
+
+
+def _replace_modules(stack: ExitStack, rng: random.Random) -> None:
+    """Give each of ringlet's modules a simulated clock, source of randomness and machine."""
+    stand_ins = {
+        time: FakeTime,
+        random: rng,
+        secrets: SimpleNamespace(token_hex=lambda size: rng.randbytes(size).hex()),
+        psutil: SimpleNamespace(
+            virtual_memory=lambda: SimpleNamespace(available=_NODE.get().free_memory)
+        ),
+    }
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("inference.", "networking.", "node.")):
+            for real, stand_in in stand_ins.items():
+                if vars(module).get(real.__name__) is real:
+                    stack.enter_context(patch.object(module, real.__name__, stand_in))

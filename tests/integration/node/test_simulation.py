@@ -1,94 +1,45 @@
 """Leases, placement and failover in a simulated cluster, under crashes and partitions."""
 
 import asyncio
+import itertools
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from inference.core.failures import Failure
+from node.base.tasks import SingleFlight
+from scripts.chaos.seeds import outcomes
 from scripts.chaos.simulation.fakes import MB, reply_to
+from scripts.chaos.simulation.scenario import run_seed
 from scripts.chaos.simulation.world import simulate
 
 BUDGET = 500 * MB  # A model takes two nodes.
-ACTIONS = st.sampled_from(
-    ["generate"] * 4 + ["crash", "start", "partition", "one way", "heal", "unload"]
-)
-EVENTS = st.tuples(ACTIONS, st.integers(0, 59), st.sampled_from([0, 0.1, 0.7, 1.5, 4, 10]))
 
 
-async def watch_budgets(world):
-    while True:
-        for node in world.nodes.values():
-            assert sum(node.backend.held.values()) <= node.view.own.used <= node.view.own.budget
-            assert not node.running.done(), node.running.result()
-        await asyncio.sleep(0.05)
+@pytest.mark.parametrize("seed", range(5))
+def test_random_faults_satisfy_the_oracle(seed):
+    violation = run_seed(seed).violation
+    assert not violation, f"See why with: python -m scripts.chaos.seeds --replay {seed}"
 
 
-async def generate(node, number):
-    prompt = (number,) * (1 + number % 2 * 1500)  # A long one outgrows the first lease.
-    try:
-        assert await node.generate("xy"[number % 3 % 2], prompt, 30) == reply_to(prompt, 30)
-    except Failure as failure:
-        assert failure.kind.status in (503, 507), failure
+def test_a_seed_runs_the_same_way_in_another_process(monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "random")  # Restored afterwards, since `outcomes` sets it.
+    assert list(outcomes([2], jobs=1)) == [run_seed(2)]
 
 
-async def unload(node):
-    await asyncio.gather(node.placer.unload("x"), return_exceptions=True)
+def test_a_caller_does_not_join_shared_work_that_has_finished():
+    """A request that retried its placement would get the old answer for ever, and never yield."""
 
+    async def scenario(_):
+        async def count():
+            return next(numbers)
 
-def assert_converged(world):
-    views = [node.view for node in world.nodes.values()]
-    placed = [placement.spec for placement in views[0].placements()]
-    assert len({spec.model for spec in placed}) == len(placed)
-    for view in views:
-        assert view.nodes.keys() == world.nodes.keys()
-        assert [placement.spec for placement in view.placements()] == placed
-        due = {s.id: t.lease for s in placed for t in s.stages if t.node == view.own.id}
-        assert {lease.pipeline: lease.size for lease in view.own.leases} == due
-        assert view.own.sequences == 0
+        flight, numbers = SingleFlight(), itertools.count()
+        first = asyncio.ensure_future(flight.run("key", count))
+        for _ in range(2):  # The work is done, and its callbacks have yet to run.
+            await asyncio.sleep(0)
+        return await flight.run("key", count), await first
 
-
-@settings(max_examples=20)
-@given(st.lists(EVENTS, min_size=4, max_size=12), st.integers(0, 99))
-def test_budgets_hold_requests_end_and_the_cluster_converges(events, seed):
-    async def play(world):
-        requests = []
-        for action, number, pause in events:
-            names = sorted(world.nodes)
-            name, side = names[number % len(names)], set(names[: 1 + number % 2])
-            if action == "generate":
-                requests.append((name, asyncio.ensure_future(generate(world.nodes[name], number))))
-            elif action == "unload":
-                requests.append((name, asyncio.ensure_future(unload(world.nodes[name]))))
-            elif action == "crash" and len(names) > 1:
-                world.crash(name)
-            elif action == "start":
-                world.start(BUDGET)
-            elif action == "heal":
-                world.heal()
-            elif action == "one way":
-                world.cut({name}, side)
-            elif action == "partition":
-                world.cut(side, set(names) - side)
-                world.cut(set(names) - side, side)
-            await asyncio.sleep(pause)
-        world.heal()
-        async with asyncio.timeout(200):
-            await asyncio.gather(*(request for name, request in requests if name in world.nodes))
-        await asyncio.sleep(25)
-        assert_converged(world)
-
-    async def scenario(world):
-        for _ in range(4):
-            world.start(BUDGET)
-        await asyncio.sleep(1)
-        async with asyncio.TaskGroup() as group:
-            watching = group.create_task(watch_budgets(world))
-            await play(world)
-            watching.cancel()
-
-    simulate(scenario, seed)
+    assert simulate(scenario) == (1, 0)
 
 
 async def start_reply(world, count):
