@@ -89,7 +89,7 @@ class SimulatedNode:
     async def generate(
         self, model: str, prompt: Tokens, length: int, into: list[int] | None = None
     ) -> list[int]:
-        """Generate `length` tokens with failover, as the ingress would. They are added to `into`."""
+        """Generate `length` tokens with failover, as the ingress would. They go in `into`."""
 
         async def attempt(spec: PipelineSpec) -> None:
             call = messages.Generate(spec.id, EngineRequest(prompt, length, reply=tuple(reply)))
