@@ -41,13 +41,14 @@ class PeerEndpoint:
         """Listen on `addresses` with `identity`, announce them, and look for peers afresh."""
         membership = self._membership
         rekeyed = identity.fingerprint != membership.own.fingerprint
-        if rekeyed:  # A new server also ends every connection that the old key had opened.
-            await self._restart(identity, addresses)
-        else:
-            try:
+        try:
+            if rekeyed:
+                deadline = membership.rotation_deadline
+                await self._server.rekey(identity.credentials(), addresses, deadline)
+            else:
                 await self._server.move_to(addresses)
-            except OSError:
-                await self._restart(identity, addresses)
+        except OSError:
+            await self._restart(identity, addresses)
         membership.own = replace(membership.own, hosts=tuple(addresses), port=self._server.port)
         if rekeyed:
             await membership.rekey(identity)

@@ -3,19 +3,21 @@
 Each node dials every other, and counts as members those that answer. A heartbeat is one exchange of
 greetings. A greeting carries the sender's published state if the receiver lacks that version, and a
 reply lists the sender's members if the two nodes' member lists differ, so one known peer leads to
-all the others.
+all the others. A member is lost when a heartbeat fails, or is late while probes go unanswered.
 """
 
 import asyncio
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from weakref import WeakSet
 
 from networking.discovery.mdns import Announcement, is_valid_contact
 from networking.membership.candidates import MAX_CANDIDATES, MIN_RETRY_SECONDS, PeerCandidates
+from networking.membership.detector import FailureDetector, wait_for_event
 from networking.membership.rejected import (
     RejectedPeer,
     RejectedPeers,
@@ -31,9 +33,11 @@ from networking.transport.peers import PeerClient, Unreachable
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
-# Long, because Wi-Fi stalls for seconds. A crash shows at once anyway, as a broken connection.
-HEARTBEAT_TIMEOUT_SECONDS = 8.0
+AWAITED_HEARTBEAT_SECONDS = 0.25  # For a member that a client's reply depends on.
+HEARTBEAT_TIMEOUT_SECONDS = 90.0  # For a member that answers probes, but whose Python is held up.
+DIAL_TIMEOUT_SECONDS = 8.0
 REFRESH_TIMEOUT_SECONDS = 2.0
+ROTATION_SECONDS = 10.0  # How long members have to take up a new key.
 
 # Limits on what a greeting may hold.
 MAX_MEMBERS = 256
@@ -53,9 +57,9 @@ class Member:
     state: bytes = b""  # The latest that the member has published.
     version: int = 0  # The version of `state`.
     acked_version: int = 0  # The version of this node's state that the member holds.
-    wake_heartbeat: asyncio.Event = field(
-        default_factory=asyncio.Event
-    )  # Set it to send a heartbeat now.
+    detector: FailureDetector = field(default_factory=FailureDetector)
+    # Set it to send a heartbeat now.
+    wake_heartbeat: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Membership:
@@ -71,7 +75,11 @@ class Membership:
         self.members: dict[str, Member] = {}  # By id, not including this node.
         # Called when a member publishes a new state or leaves.
         self.on_change: Callable[[], None] = lambda: None
+        # Takes a member's id, and says whether a client's reply depends on that member.
+        self.is_awaited: Callable[[str], bool] = lambda node: False
         self.rejected = RejectedPeers()
+        self.rotation_deadline = -math.inf  # On the event loop's clock.
+        self._all_clients = WeakSet[PeerClient]()
         self._credentials = identity.credentials()
         self._candidates = PeerCandidates(static_peers)
         self._clients: dict[str, PeerClient] = {}  # By address: being dialled, or a member's.
@@ -92,21 +100,35 @@ class Membership:
                     if address not in self._clients and len(self._clients) < MAX_CANDIDATES:
                         self._clients[address] = self.connect(address)
                         tasks.create_task(self._run_connection(self._clients[address]))
-                await _wait(self._new_candidates, MIN_RETRY_SECONDS)
+                await wait_for_event(self._new_candidates, MIN_RETRY_SECONDS)
 
     def connect(self, address: str) -> PeerClient:
         """Open a new channel to `address`. The caller closes it."""
-        return PeerClient(address, self._credentials)
+        client = PeerClient(address, self._credentials)
+        client.rotation_deadline = self.rotation_deadline
+        self._all_clients.add(client)
+        return client
+
+    def expect_rotation(self) -> None:
+        """Keep members and their calls for ROTATION_SECONDS, while each takes up a new key."""
+        self.rotation_deadline = asyncio.get_running_loop().time() + ROTATION_SECONDS
+        for client in self._all_clients:
+            client.rotation_deadline = self.rotation_deadline
 
     async def rekey(self, identity: Identity) -> None:
-        """Switch to a new cluster key and disconnect. Members with the same new key rejoin."""
+        """Switch to a new cluster key. Members that lack it by `rotation_deadline` are lost."""
         self.own = replace(self.own, fingerprint=identity.fingerprint)
         self._credentials = identity.credentials()
         self.rejected = RejectedPeers()
-        clients = {*self._clients.values(), *(member.client for member in self.members.values())}
-        for client in clients:
-            await client.close()
+        for client in list(self._all_clients):
+            await client.rekey(self._credentials)
         for member in self.members.values():
+            member.wake_heartbeat.set()
+
+    def report_lost(self, node: str) -> None:
+        """Check on a member now, and with less patience, because another member has lost it."""
+        if member := self.members.get(node):
+            member.detector.report_lost()
             member.wake_heartbeat.set()
 
     def publish(self, state: bytes, *, urgent: bool) -> None:
@@ -173,7 +195,7 @@ class Membership:
         All of a peer's addresses are dialled at once, and the first to answer is kept.
         """
         try:
-            reply = await client.greet(self._make_greeting(0, None), HEARTBEAT_TIMEOUT_SECONDS)
+            reply = await client.greet(self._make_greeting(0, None), DIAL_TIMEOUT_SECONDS)
         except Unreachable as error:
             if self._candidates.is_static(client.address):
                 self.rejected.record(
@@ -200,13 +222,36 @@ class Membership:
         try:
             while True:
                 member.wake_heartbeat.clear()
-                await self._heartbeat(member, HEARTBEAT_TIMEOUT_SECONDS)
-                await _wait(member.wake_heartbeat, HEARTBEAT_SECONDS)
+                await self._heartbeat_with_probes(member)
+                await wait_for_event(member.wake_heartbeat, AWAITED_HEARTBEAT_SECONDS)
+                if not self.is_awaited(member.id):
+                    await wait_for_event(
+                        member.wake_heartbeat, HEARTBEAT_SECONDS - AWAITED_HEARTBEAT_SECONDS
+                    )
         except Unreachable as error:
             log.info("%r left", member.name)
             log.debug("The heartbeat to %r failed: %s", member.name, error)
             del self.members[member.id]
             self.on_change()
+
+    async def _heartbeat_with_probes(self, member: Member) -> None:
+        """Send one heartbeat, and probe the member for as long as it is overdue."""
+
+        def allowed_silence() -> float:
+            return detector.allowed_silence(member.rtt, is_awaited=self.is_awaited(member.id))
+
+        detector = member.detector
+        heartbeat = asyncio.create_task(self._heartbeat(member, HEARTBEAT_TIMEOUT_SECONDS))
+        probing = asyncio.create_task(detector.until_silent(member.client.probe, allowed_silence))
+        try:
+            await asyncio.wait([heartbeat, probing], return_when=asyncio.FIRST_COMPLETED)
+            if not heartbeat.done():
+                probing.result()
+                raise Unreachable("it answers neither heartbeats nor probes")
+            heartbeat.result()
+        finally:
+            heartbeat.cancel()
+            probing.cancel()
 
     async def _heartbeat(self, member: Member, timeout: float) -> None:
         sent_at = time.perf_counter()
@@ -220,6 +265,7 @@ class Membership:
         rtt = time.perf_counter() - sent_at
         # The estimate falls at once and rises slowly, since a busy event loop only adds delay.
         member.rtt = min(rtt, 0.9 * member.rtt + 0.1 * rtt) if member.rtt else rtt
+        member.detector.note_answer()
         self._apply_greeting(member, reply)
 
     def _make_greeting(self, acked_version: int, member: Member | None) -> pb.Greeting:
@@ -274,10 +320,3 @@ def _rejection_for(address: str, error: Unreachable) -> RejectedPeer:
     if error.has_no_route:
         return no_route(address)
     return not_a_peer(address, answers=error.failed_handshake)
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    """Wait until `event` is set or `seconds` have passed."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

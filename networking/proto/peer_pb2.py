@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnetworking/proto/peer.proto\x12\x07ringlet\"(\n\x07\x43ontact\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\taddresses\x18\x02 \x03(\t\"\xc4\x01\n\x08Greeting\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12 \n\x06sender\x18\x03 \x01(\x0b\x32\x10.ringlet.Contact\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x12\n\x05state\x18\x05 \x01(\x0cH\x00\x88\x01\x01\x12\x14\n\x0cyour_version\x18\x06 \x01(\x04\x12\x0e\n\x06roster\x18\x07 \x01(\x0c\x12!\n\x07members\x18\x08 \x03(\x0b\x32\x10.ringlet.ContactB\x08\n\x06_state\"\'\n\x07Request\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"(\n\x05Reply\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x11\n\tcontinues\x18\x02 \x01(\x08\x32\x61\n\x04Peer\x12-\n\x05Greet\x12\x11.ringlet.Greeting\x1a\x11.ringlet.Greeting\x12*\n\x04\x43\x61ll\x12\x10.ringlet.Request\x1a\x0e.ringlet.Reply0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnetworking/proto/peer.proto\x12\x07ringlet\"(\n\x07\x43ontact\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\taddresses\x18\x02 \x03(\t\"\xc4\x01\n\x08Greeting\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12 \n\x06sender\x18\x03 \x01(\x0b\x32\x10.ringlet.Contact\x12\x0f\n\x07version\x18\x04 \x01(\x04\x12\x12\n\x05state\x18\x05 \x01(\x0cH\x00\x88\x01\x01\x12\x14\n\x0cyour_version\x18\x06 \x01(\x04\x12\x0e\n\x06roster\x18\x07 \x01(\x0c\x12!\n\x07members\x18\x08 \x03(\x0b\x32\x10.ringlet.ContactB\x08\n\x06_state\"7\n\x07Request\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63\x61ller\x18\x03 \x01(\x0c\"\x19\n\x07Renewal\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\x0c\"(\n\x05Reply\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x11\n\tcontinues\x18\x02 \x01(\x08\x32\x8e\x01\n\x04Peer\x12-\n\x05Greet\x12\x11.ringlet.Greeting\x1a\x11.ringlet.Greeting\x12*\n\x04\x43\x61ll\x12\x10.ringlet.Request\x1a\x0e.ringlet.Reply0\x01\x12+\n\x05Renew\x12\x10.ringlet.Renewal\x1a\x10.ringlet.Renewalb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,9 +36,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GREETING']._serialized_start=83
   _globals['_GREETING']._serialized_end=279
   _globals['_REQUEST']._serialized_start=281
-  _globals['_REQUEST']._serialized_end=320
-  _globals['_REPLY']._serialized_start=322
-  _globals['_REPLY']._serialized_end=362
-  _globals['_PEER']._serialized_start=364
-  _globals['_PEER']._serialized_end=461
+  _globals['_REQUEST']._serialized_end=336
+  _globals['_RENEWAL']._serialized_start=338
+  _globals['_RENEWAL']._serialized_end=363
+  _globals['_REPLY']._serialized_start=365
+  _globals['_REPLY']._serialized_end=405
+  _globals['_PEER']._serialized_start=408
+  _globals['_PEER']._serialized_end=550
 # @@protoc_insertion_point(module_scope)

@@ -35,12 +35,20 @@ class Greeting(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., name: _Optional[str] = ..., sender: _Optional[_Union[Contact, _Mapping]] = ..., version: _Optional[int] = ..., state: _Optional[bytes] = ..., your_version: _Optional[int] = ..., roster: _Optional[bytes] = ..., members: _Optional[_Iterable[_Union[Contact, _Mapping]]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("method", "body")
+    __slots__ = ("method", "body", "caller")
     METHOD_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
     method: str
     body: bytes
-    def __init__(self, method: _Optional[str] = ..., body: _Optional[bytes] = ...) -> None: ...
+    caller: bytes
+    def __init__(self, method: _Optional[str] = ..., body: _Optional[bytes] = ..., caller: _Optional[bytes] = ...) -> None: ...
+
+class Renewal(_message.Message):
+    __slots__ = ("caller",)
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    caller: bytes
+    def __init__(self, caller: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("body", "continues")

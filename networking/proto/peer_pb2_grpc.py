@@ -44,6 +44,11 @@ class PeerStub:
                 request_serializer=networking_dot_proto_dot_peer__pb2.Request.SerializeToString,
                 response_deserializer=networking_dot_proto_dot_peer__pb2.Reply.FromString,
                 _registered_method=True)
+        self.Renew = channel.unary_unary(
+                '/ringlet.Peer/Renew',
+                request_serializer=networking_dot_proto_dot_peer__pb2.Renewal.SerializeToString,
+                response_deserializer=networking_dot_proto_dot_peer__pb2.Renewal.FromString,
+                _registered_method=True)
 
 
 class PeerServicer:
@@ -63,6 +68,13 @@ class PeerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Renew(self, request, context):
+        """Keeps a caller's running calls through a change of key, by showing that it has the new one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -75,6 +87,11 @@ def add_PeerServicer_to_server(servicer, server):
                     servicer.Call,
                     request_deserializer=networking_dot_proto_dot_peer__pb2.Request.FromString,
                     response_serializer=networking_dot_proto_dot_peer__pb2.Reply.SerializeToString,
+            ),
+            'Renew': grpc.unary_unary_rpc_method_handler(
+                    servicer.Renew,
+                    request_deserializer=networking_dot_proto_dot_peer__pb2.Renewal.FromString,
+                    response_serializer=networking_dot_proto_dot_peer__pb2.Renewal.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -131,6 +148,33 @@ class Peer:
             '/ringlet.Peer/Call',
             networking_dot_proto_dot_peer__pb2.Request.SerializeToString,
             networking_dot_proto_dot_peer__pb2.Reply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Renew(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ringlet.Peer/Renew',
+            networking_dot_proto_dot_peer__pb2.Renewal.SerializeToString,
+            networking_dot_proto_dot_peer__pb2.Renewal.FromString,
             options,
             channel_credentials,
             insecure,

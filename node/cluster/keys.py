@@ -94,6 +94,7 @@ class KeyRotation:
         if self._config.open:  # Otherwise anyone on the network could set this node's key.
             raise Failure(FailureKind.INVALID, "A cluster of --open nodes has no key to rotate.")
         await asyncio.to_thread(home.set_cluster_key, self._config.home, key)
+        self._view.membership.expect_rotation()
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ async def rejoin_on_change(
         now = await asyncio.to_thread(poll)
         if reason := why_rejoin(known, now, time.time() - polled_at):
             log.info("%s.", reason)
-            await asyncio.sleep(POLL_SECONDS)  # Let the reply to a TAKE_KEY call leave first.
+            await asyncio.sleep(POLL_SECONDS)  # Let every member get its TAKE_KEY call first.
             try:
                 await rejoin(now)
             except OSError as error:  # An address may go as quickly as it came.

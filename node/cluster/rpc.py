@@ -2,16 +2,18 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from functools import partial
 
 from inference.core.failures import Failure, FailureKind
 from networking.transport.peers import CallFailed, RequestTooLarge, Unreachable
+from node.cluster.messages import GENERATE, RUN_JOB
 from node.cluster.methods import Method, ReplyT, RequestT, RpcServer, single_reply, stream_over
 from node.cluster.view import ClusterView
 
 # A peer may name a node that has just joined. This node waits this long to discover it too.
 DISCOVERY_SECONDS = 3.0
+_CLIENTS_WAIT_FOR = (GENERATE.name, RUN_JOB.name)
 
 
 class Rpc(RpcServer):
@@ -45,9 +47,10 @@ class Rpc(RpcServer):
         if not (member := view.membership.members.get(node)):
             raise view.lost(node)
         try:
-            async with aclosing(member.client.call(name, body)) as replies:
-                async for reply in replies:
-                    yield reply
+            with view.awaiting(node) if name in _CLIENTS_WAIT_FOR else nullcontext():
+                async with aclosing(member.client.call(name, body)) as replies:
+                    async for reply in replies:
+                        yield reply
         except Unreachable as error:
             member.wake_heartbeat.set()  # To learn now whether the node is dead.
             raise view.lost(node) from error

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +36,8 @@ class ClusterView:
         self._departed_names = FIFOCache[str, str](NAMES_REMEMBERED)  # By id, for messages.
         self._departed: dict[str, tuple[float, NodeState]] = {}  # By name, with when each left.
         self._changed = asyncio.Event()
-        membership.on_change = self._read_peers
+        self._awaited = Counter[str]()  # By node: the clients' requests that it is running for us.
+        membership.on_change, membership.is_awaited = self._read_peers, self._is_awaited
         membership.publish(_STATE_CODEC.encode(own), urgent=False)
 
     @property
@@ -105,6 +108,22 @@ class ClusterView:
         state = self.nodes.get(node)
         return state.condition is Condition.STUCK if state else self.has_lost(node)
 
+    @contextmanager
+    def awaiting(self, node: str) -> Iterator[None]:
+        """Note that a client's reply depends on the node, so that it is soon lost if silent."""
+        self._awaited[node] += 1
+        try:
+            yield
+        finally:
+            self._awaited -= Counter([node])
+
+    def _is_awaited(self, node: str) -> bool:
+        """Whether the node heads a request of this node's, or is in a busy pipeline of this one."""
+        loaded = (p for p in self.own.placements if p.phase is not Phase.LOADING)
+        return node in self._awaited or any(
+            p.idle_since is None and node in p.spec.nodes for p in loaded
+        )
+
     def _read_peers(self) -> None:
         known, self._peers = self._peers, {}
         for node, member in self.membership.members.items():
@@ -116,6 +135,9 @@ class ClusterView:
                 log.debug("Dropped a malformed state from %r", member.name)
                 continue
             self._peers[node] = member.state, state
+            if node in known and (before := known[node][1]) is not state:
+                for lost in set(before.reachable_peers) - set(state.reachable_peers):
+                    self.membership.report_lost(lost)
         for node in known.keys() - self._peers.keys():
             _, state = known[node]
             self._departed_names[node] = state.name

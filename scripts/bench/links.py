@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from node.base.process import NodeProcess
 from scripts.dev.loads import (
@@ -31,7 +30,7 @@ from scripts.dev.loads import (
 from scripts.dev.namespaces import INTERFACE
 from scripts.dev.servers import Server, on_core
 from scripts.dev.shapes import make_model
-from scripts.dev.slow_lan import enter_private_network, slow_lan
+from scripts.dev.slow_lan import Link, enter_private_network, slow_lan
 
 PEER_PORT = 5281
 DELAYS_MS = (0, 1, 5, 20)
@@ -62,13 +61,13 @@ TEXTS = {  # Each case's prompt, temperature and reply length in tokens.
 
 
 @contextmanager
-def slow_cluster(home: Path, models: Path, count: int) -> Iterator[tuple[NodeProcess, Any]]:
+def slow_cluster(home: Path, models: Path, count: int) -> Iterator[tuple[NodeProcess, Link]]:
     """Start `count` nodes on a `slow_lan`, pinned to the cores in rotation.
 
-    Yields the first node, and the one-way delay, whose `value` is in seconds.
+    Yields the first node, and the link between the nodes.
     """
     home.mkdir(exist_ok=True)
-    with slow_lan(count, joins=True) as (hosts, delay), ExitStack() as stack:
+    with slow_lan(count, joins=True) as (hosts, link), ExitStack() as stack:
         options = ["--model-dir", str(models), "--interface", INTERFACE, "--host", "127.0.0.1"]
         options += ["--no-mdns", "--peer-port", str(PEER_PORT), "--min-nodes", str(count)]
         nodes = []
@@ -79,20 +78,20 @@ def slow_cluster(home: Path, models: Path, count: int) -> Iterator[tuple[NodePro
             node = NodeProcess(f"n{index}", home, log, [*options, *peer], prefix=prefix)
             nodes.append(stack.enter_context(node))
         nodes[0].wait_for_members(count)
-        yield nodes[0], delay
+        yield nodes[0], link
 
 
 def delays(scratch: Path, rounds: int) -> None:
     """Print the milliseconds for each token, by number of nodes and one-way delay."""
 
     def token_ms(delay_ms: int) -> float:
-        delay.value = delay_ms / 1000
+        link.delay = delay_ms / 1000
         return 1000 / measure(server, Load(1, 16, 24)).replies[0].decode_rate
 
     folder = make_model(scratch, "400mb")
     print_header("Nodes", *(f"{ms} ms" for ms in DELAYS_MS))
     for count in (1, 2, 4, 8):
-        with slow_cluster(scratch / str(count), folder, count) as (node, delay):
+        with slow_cluster(scratch / str(count), folder, count) as (node, link):
             assert len(node.ask("/v1/cluster/load", {"model": folder.name})["stages"]) == count
             server = Server("", node.url, folder.name, nodes=[node])
             results = interleave(DELAYS_MS if count > 1 else (0,), token_ms, rounds)
@@ -110,8 +109,8 @@ def speculation(scratch: Path, rounds: int, folder: Path) -> None:
         (models / name).symlink_to(folder.absolute())
     (scratch / "settings.toml").write_text('version = 1\nmodels.off.draft = "off"\n')
     print_header("Text", "Plain, tokens/s", "With lookup", "Ratio", "Drafts accepted")
-    with slow_cluster(scratch, models, 2) as (node, delay):
-        delay.value = 0.005
+    with slow_cluster(scratch, models, 2) as (node, link):
+        link.delay = 0.005
         pair = [Server(name, node.url, name, nodes=[node]) for name in ("off", "lookup")]
         for name, (prompt, temperature, tokens) in TEXTS.items():
             before = pair[1].draft_tokens()

@@ -1,24 +1,35 @@
-"""Hosts whose packets to each other are delayed. Needs Linux, root and `ip`, but no netem."""
+"""Hosts whose packets are delayed or lost. Needs Linux, root and `ip`, but no netem."""
 
+import ctypes
 import fcntl
+import heapq
 import multiprocessing
 import os
+import random
 import secrets
 import select
 import socket
 import struct
 import sys
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from scripts.dev.namespaces import INTERFACE, Host, ip
 
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 _MTU = 65000  # So that relaying costs little CPU.
 _DESTINATION = slice(16, 20)  # In an IPv4 header.
+
+
+class Link(ctypes.Structure):
+    """What happens to each packet, in either direction. It can be changed while packets flow."""
+
+    _fields_ = (
+        ("delay", ctypes.c_double),  # The delay, in seconds.
+        ("jitter", ctypes.c_double),  # Up to this many seconds more, which reorders packets.
+        ("loss", ctypes.c_double),  # The share of packets that are dropped.
+    )
 
 
 def enter_private_network() -> None:
@@ -28,15 +39,15 @@ def enter_private_network() -> None:
 
 
 @contextmanager
-def slow_lan(count: int, *, joins: bool = False) -> Iterator[tuple[list[Host], Any]]:
-    """Yield `count` hosts, and the one-way delay between them, whose `value` is in seconds.
+def slow_lan(count: int, *, joins: bool = False) -> Iterator[tuple[list[Host], Link]]:
+    """Yield `count` hosts, and the link between them.
 
     With `joins`, this process's network namespace becomes the first host, so it must be a
     private one that has only loopback.
     """
     name, forking = f"ringlet-{secrets.token_hex(3)}", multiprocessing.get_context("fork")
     hosts = [Host(f"{name}-{index}", f"10.99.0.{index + 1}") for index in range(count)]
-    delay, tunnels = forking.RawValue("d", 0), {}
+    link, tunnels = forking.RawValue(Link), {}
     with ExitStack() as cleanup:
         for index, host in reversed(list(enumerate(hosts))):
             is_here = joins and index == 0
@@ -48,21 +59,24 @@ def slow_lan(count: int, *, joins: bool = False) -> Iterator[tuple[list[Host], A
             fcntl.ioctl(tunnel, _TUNSETIFF, request)
             ip(f"link set {INTERFACE} mtu {_MTU} netns {host.namespace}")
             host.connect()
-        relay = forking.Process(target=_relay, args=(tunnels, delay), daemon=True)
+        relay = forking.Process(target=_relay, args=(tunnels, link), daemon=True)
         relay.start()
         cleanup.callback(relay.kill)
-        yield hosts, delay
+        yield hosts, link
 
 
-def _relay(tunnels: dict[bytes, int], delay: Any) -> None:
+def _relay(tunnels: dict[bytes, int], link: Link) -> None:
     """Forward each packet to its destination's TUN device after the delay. Never returns."""
     os.nice(-20)  # The relay must not wait for a core that a node is using.
-    queue = deque[tuple[float, int, bytes]]()  # The time due, the TUN device and the packet.
+    queue: list[
+        tuple[float, int, bytes]
+    ] = []  # A heap of the time due, the TUN device and the packet.
     while True:
         wait = max(0.0, queue[0][0] - time.perf_counter()) if queue else None
         for tunnel in select.select(list(tunnels.values()), [], [], wait)[0]:
             packet = os.read(tunnel, _MTU)
-            if destination := tunnels.get(packet[_DESTINATION]):
-                queue.append((time.perf_counter() + delay.value, destination, packet))
+            if (destination := tunnels.get(packet[_DESTINATION])) and random.random() >= link.loss:
+                due = time.perf_counter() + link.delay + random.uniform(0, link.jitter)
+                heapq.heappush(queue, (due, destination, packet))
         while queue and queue[0][0] <= time.perf_counter():
-            os.write(*queue.popleft()[1:])
+            os.write(*heapq.heappop(queue)[1:])

@@ -27,7 +27,7 @@ from node.workers.tensor.protocol import (
 )
 
 JOIN_SECONDS = 30.0  # MLX gives up connecting before this, but would listen for ever.
-FROZEN_SECONDS = 3.0  # After this long without a report, check whether the process is stopped.
+FROZEN_SECONDS = 1.0  # After this long without a report, check whether the process is stopped.
 
 _IMPORT_ROOT = Path(__file__).parents[3]
 # A shell script that kills the child when its stdin closes, which happens however the node dies.

@@ -51,6 +51,10 @@ class FakeClient:
             raise Unreachable("deadline exceeded") from None
         return reply
 
+    async def probe(self) -> bool:
+        await asyncio.sleep(4 * LATENCY_SECONDS)  # A TCP and a TLS handshake.
+        return not self._is_broken() and self._link not in self._network.cut
+
     async def call(self, method: str, body: bytes) -> AsyncGenerator[bytes]:
         await self._transmit(0, len(body))
         async with aclosing(self._network.servers[self._link[1]][1](method, body)) as replies:

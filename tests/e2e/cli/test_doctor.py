@@ -95,8 +95,8 @@ def test_peers_with_another_key_another_version_or_a_closed_port(nodes, pair, ta
 @needs_namespaces
 @pytest.mark.skipif(not Path("/dev/net/tun").exists(), reason="needs TUN devices")
 def test_a_slow_link_and_members_that_multicast_does_not_reach(nodes):
-    hosts, delay = nodes.enter_context(slow_lan(2))
-    delay.value = 0.01
+    hosts, link = nodes.enter_context(slow_lan(2))
+    link.delay = 0.01
     options = ("--interface", namespaces.INTERFACE, "--no-mdns", "--peer-port", 7001)
     first = nodes.start(*options, "--open", prefix=hosts[0].prefix)
     joining = ("--open", "--peer", f"{hosts[0].address}:7001")

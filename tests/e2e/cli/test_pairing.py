@@ -1,6 +1,7 @@
 """invite, join and key --rotate."""
 
 import asyncio
+import math
 import re
 import subprocess
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from node.base.home import cluster_key
 from node.base.process import wait_for
 from node.cli.invitations import offering, redeem_at
 from tests.support.commands import command, command_line
-from tests.support.nodes import cluster, send
+from tests.support.nodes import cluster, complete, endless, send
 
 CODE, WRONG = Code("123456789"), Code("123456780")
 
@@ -31,9 +32,17 @@ def inviting(home, *options):
             process.kill()
 
 
-def test_a_code_pairs_two_running_nodes_and_a_rotation_moves_them(nodes, tmp_path):
+async def has_taken_up(node, key):
+    client = PeerClient(f"127.0.0.1:{node.peer_port}", Identity(key).credentials())
+    client.rotation_deadline = math.inf
+    await client.greet(pb.Greeting(), 30)
+    await client.close()
+
+
+def test_a_code_pairs_two_running_nodes_and_a_rotation_moves_them(nodes, tmp_path, model_dir):
     ours, theirs = nodes.home, tmp_path / "theirs"
-    host, guest = nodes.start(name="host"), nodes.start(name="guest", home=theirs)
+    host = nodes.start("--model-dir", model_dir, "--min-nodes", 2, name="host")
+    guest = nodes.start("--model-dir", model_dir, name="guest", home=theirs)
     stays = nodes.start("--key", cluster_key(theirs), name="stays", home=tmp_path / "stays")
     guest.wait_for_members(2)
     for home, how in [
@@ -55,7 +64,6 @@ def test_a_code_pairs_two_running_nodes_and_a_rotation_moves_them(nodes, tmp_pat
             lambda n=node: {m["name"] for m in cluster(n)["nodes"]} == {"host", "guest"}, "both"
         )
     assert "'guest'" not in str(cluster(host)["left_out"])
-    joins = {node: node.log.count("' joined") for node in (host, guest)}
 
     old = cluster_key(ours)
     assert send(host, "/v1/cluster/rotate-key", {"key": "guess"})[0] == 403
@@ -65,15 +73,18 @@ def test_a_code_pairs_two_running_nodes_and_a_rotation_moves_them(nodes, tmp_pat
         await client.greet(pb.Greeting(), 30)
         rotated = await asyncio.to_thread(command, "key", "--rotate", home=theirs)
         for node in (host, guest):
-            await asyncio.to_thread(
-                wait_for, lambda n=node: n.log.count("' joined") > joins[n], "a return"
-            )
+            await has_taken_up(node, cluster_key(ours))
         with pytest.raises(Unreachable):
             await client.greet(pb.Greeting(), 30)
         await client.close()
         return rotated
 
-    rotated = asyncio.run(rotate_while_connected())
+    with endless(host):
+        (before,) = cluster(host)["placements"]
+        rotated = asyncio.run(rotate_while_connected())
+        assert complete(host, "long") == complete(guest, "long")
+        (after,) = cluster(host)["placements"]
+    assert after["id"] == before["id"] and len(after["stages"]) == 2
     assert "Moved to the new key: guest, host." in rotated.stderr
     assert rotated.stdout.strip() == cluster_key(ours) == cluster_key(theirs) != old
     assert len(cluster(host)["nodes"]) == 2

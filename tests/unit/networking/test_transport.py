@@ -1,19 +1,23 @@
-"""Calls over real gRPC on loopback: replies in parts, keepalive, and what is a lost node."""
+"""Real gRPC on loopback: replies in parts, keepalive, probes, a new key, and lost nodes."""
 
 import asyncio
+import os
 import random
+import signal
+import subprocess
+import sys
 from contextlib import asynccontextmanager, closing, suppress
 
 import pytest
 
-from inference.core.concurrency import race
+from inference.core.concurrency import race, within
 from inference.core.failures import Failure, FailureKind
 from inference.core.spec import Device
 from networking.discovery.mdns import Announcement
 from networking.membership.members import Member, Membership
 from networking.proto import peer_pb2 as pb
 from networking.security.identity import Identity
-from networking.transport import peers
+from networking.transport import peers, probe
 from networking.transport.peers import PeerClient, PeerServer, Unreachable
 from node.cluster.messages import NodeState
 from node.cluster.methods import Codec, Method
@@ -185,3 +189,88 @@ def test_pings_never_stop_and_a_server_allows_them():
     assert allowed_interval < options["grpc.keepalive_time_ms"]
     assert options["grpc.keepalive_permit_without_calls"]
     assert options["grpc.http2.max_pings_without_data"] == 0
+
+
+HOLDS_THE_GIL = """
+import asyncio, ctypes
+from networking.security.identity import Identity
+from networking.transport.peers import PeerServer
+
+async def main():
+    server = PeerServer(Identity("key").credentials(), ["127.0.0.1"], 0)
+    await server.start(None, None)
+    print(server.port, flush=True)
+    ctypes.PyDLL(None).sleep(60)  # A PyDLL keeps the GIL.
+
+asyncio.run(main())
+"""
+
+
+def test_a_probe_is_answered_while_the_gil_is_held_but_not_by_a_frozen_process(monkeypatch):
+    async def scenario(process):
+        client = PeerClient(f"127.0.0.1:{int(process.stdout.readline())}", IDENTITY.credentials())
+        with pytest.raises(Unreachable):
+            await client.greet(pb.Greeting(), 0.2)
+        assert await client.probe()
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        monkeypatch.setattr(probe, "PROBE_TIMEOUT_SECONDS", 0.2)
+        assert not await client.probe()
+        await client.close()
+
+    with subprocess.Popen([sys.executable, "-c", HOLDS_THE_GIL], stdout=subprocess.PIPE) as process:
+        try:
+            asyncio.run(scenario(process))
+        finally:
+            process.kill()
+
+
+async def ticks(method, request):
+    while True:
+        yield b"tick"
+        await asyncio.sleep(0.01)
+
+
+async def drain(replies):
+    async for _ in replies:
+        pass
+
+
+@pytest.mark.parametrize("first", ["server", "client"])
+def test_a_new_key_keeps_the_calls_of_those_who_have_it_and_ends_the_others(first):
+    new = Identity("new key").credentials()
+
+    async def scenario():
+        async with connected(ticks) as (server, member):
+            stale = PeerClient(member.address, IDENTITY.credentials())
+            kept, ended = member.call("any", b""), stale.call("any", b"")
+            assert await anext(kept) == await anext(ended)
+            member.rotation_deadline = deadline = asyncio.get_running_loop().time() + 0.8
+            switches = {
+                "server": server.rekey(new, ["127.0.0.1"], deadline),
+                "client": member.rekey(new),
+            }
+            await switches.pop(first)
+            meanwhile = asyncio.ensure_future(anext(member.call("any", b"")))
+            await asyncio.sleep(0.05)
+            await switches.popitem()[1]
+            assert await meanwhile == b"tick"
+            with pytest.raises(Unreachable):
+                await anext(stale.call("any", b""))
+            with pytest.raises(Unreachable, match="key has changed"):
+                await drain(ended)
+            assert not await within(0.1, drain(kept))
+            await stale.close()
+
+    asyncio.run(scenario())
+
+
+def test_a_client_with_a_new_key_ends_its_calls_to_a_server_without_it():
+    async def scenario():
+        async with connected(ticks) as (_, client):
+            await anext(replies := client.call("any", b""))
+            await client.rekey(Identity("new key").credentials())
+            with pytest.raises(Unreachable):
+                await drain(replies)
+
+    asyncio.run(scenario())
