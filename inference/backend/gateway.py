@@ -19,7 +19,10 @@ from inference.processing.tokenizer import Tokenizer
 
 
 class Backend:
-    """Owns the process's one MLX thread, `executor`, and loads and unloads models on it."""
+    """Owns the process's MLX thread, and loads and unloads models on `executor`, its main queue.
+
+    A loaded model should be called through a queue of its own: see `Executor.new_queue`.
+    """
 
     def __init__(self, *, trust_remote_code: bool = False) -> None:
         self.executor = Executor()

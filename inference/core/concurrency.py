@@ -2,14 +2,13 @@
 
 import asyncio
 import atexit
-import queue
-import threading
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine
-from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from inference.core.failures import Failure
+from inference.core.time_sharing import SharedThread
 
 T = TypeVar("T")
 
@@ -107,42 +106,37 @@ async def within(seconds: float | None, work: Awaitable[object]) -> bool:
 
 
 class Executor:
-    """The one thread that calls MLX, whose streams and lazy arrays belong to their thread.
+    """A queue of jobs for the one thread that calls MLX, whose lazy arrays belong to their thread.
 
-    It runs jobs in order. Unlike with a ThreadPoolExecutor, a long job cannot hold up exit.
+    Its jobs run in order, and take turns with those of the thread's other queues. Unlike with a
+    ThreadPoolExecutor, a long job cannot hold up exit.
     """
 
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self.jobs_done = 0
-        threading.Thread(target=self._work, name="mlx", daemon=True).start()
-        atexit.register(self._wait_at_exit)
+    def __init__(self, thread: SharedThread | None = None) -> None:
+        """Start a thread and be its main queue, or be one more queue of `thread`."""
+        self._thread = thread or SharedThread(time.perf_counter)
+        self._queue = thread.add_queue() if thread else self._thread.main_queue
+        if not thread:  # Exiting while a thread is in MLX aborts the process.
+            atexit.register(self._thread.stop, EXIT_SECONDS)
+
+    @property
+    def jobs_done(self) -> int:
+        """The count for all of the thread's queues."""
+        return self._thread.jobs_done
+
+    def new_queue(self) -> "Executor":
+        """An executor on the same thread, for one model. Give it every call to that model."""
+        return Executor(self._thread)
+
+    def close(self) -> None:
+        """Hand this queue's jobs, and any later ones, to the main queue."""
+        if self._queue is not self._thread.main_queue:
+            self._thread.remove_queue(self._queue)
+            self._queue = self._thread.main_queue
 
     def submit(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
         """Queue `job` now, so that it follows the one before without waiting for the event loop."""
-        future: Future[T] = Future()
-        self._jobs.put((partial(job, *args, **kwargs), future))
-        return asyncio.wrap_future(future)
+        return asyncio.wrap_future(self._thread.submit(self._queue, partial(job, *args, **kwargs)))
 
     async def run(self, job: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self.submit(job, *args, **kwargs)
-
-    def _wait_at_exit(self) -> None:
-        """Wait briefly for the current job: exiting while a thread is in MLX aborts the process."""
-        idle: Future[int] = Future()
-        self._jobs.put((int, idle))
-        wait([idle], timeout=EXIT_SECONDS)
-
-    def _work(self) -> None:
-        while True:
-            # A call of its own, so that no local keeps the last job's arrays alive.
-            _run(*self._jobs.get())
-            self.jobs_done += 1
-
-
-def _run(job: Callable[[], T], future: Future[T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(job())
-        except Exception as error:  # noqa: BLE001 (raised again where the job is awaited)
-            future.set_exception(error)

@@ -5,6 +5,7 @@
 - `links`: the cost of network delay and of more stages, and the gain from speculative decoding.
 - `prefix_cache`: time to first token with a cached prefix, and the cost of the disk tier.
 - `kv`: memory, speed and perplexity of quantized KV.
+- `fairness`: the longest gap in a stream while another model loads and reads a prompt.
 - `grammar`: the cost of constraining a reply to a JSON schema.
 - `sparse_prefill`: the speed of sparse prefill, and whether it loses a fact in the prompt.
 - `placement`: the planner's speed, and its plans against brute force.

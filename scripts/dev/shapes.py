@@ -39,6 +39,12 @@ SHAPES: dict[str, tuple[dict[str, Any], str]] = {
         | {"num_attention_heads": 12, "num_key_value_heads": 4, "vocab_size": 4096},
         "float32",
     ),
+    "1500mb": (
+        _LLAMA
+        | {"hidden_size": 1280, "intermediate_size": 3072, "num_hidden_layers": 24}
+        | {"num_attention_heads": 20, "num_key_value_heads": 4, "vocab_size": 4096},
+        "float32",
+    ),
 }
 
 

@@ -5,4 +5,5 @@ device       the device, its memory limits and its speed
 folders      reads a model's folder, and words the errors of loading one
 model_kinds  tells a model's kind from its files; imports no MLX
 threads      scheduler hints for MLX's threads on Linux; imports no MLX
+turns        lets other models run between a model's weights or blocks
 """

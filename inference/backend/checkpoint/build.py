@@ -29,6 +29,7 @@ from inference.backend.compat.text_models import (
 from inference.backend.compat.vlm import VisionModel, VlmTextModel, load_vlm
 from inference.backend.multimodal.processor import ImageProcessor
 from inference.core.spec import Dtype
+from inference.core.time_sharing import yield_turn
 from inference.core.weight_files import INDEX, is_weights, main_weights, part_weights
 from inference.processing.model_config import (
     Config,
@@ -45,6 +46,7 @@ def build_published(
     path: Path, dtype: Dtype | None, trust_remote_code: bool, *, as_text: bool = False
 ) -> Any:
     """A generating model, built lazily, that computes what transformers would."""
+    yield_turn()
     published = read_json(path / "config.json")
     config, is_builtin = translate_config(published), not published.get("model_file")
     if is_builtin and (reason := unsupported_reason(config)):
@@ -62,6 +64,7 @@ def build_published(
         weakref.finalize(model, links.pop_all().close)
     if (is_builtin and _apply_ignored_config(model, config)) or config != published:
         set_flag(model, _CORRECTED)
+    yield_turn()
     return model
 
 

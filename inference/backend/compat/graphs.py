@@ -150,6 +150,17 @@ def uncompiled() -> Iterator[None]:
             mx.enable_compile()
 
 
+def evaluate_unless_traced(arrays: Sequence[mx.array]) -> bool:
+    """Evaluates `arrays`, or returns False if they belong to a function that is being compiled."""
+    try:
+        mx.eval(arrays)
+    except ValueError as error:
+        if "function transformations" not in str(error):
+            raise
+        return False
+    return True
+
+
 def _buffers(operations: Sequence[_Operation], replaceable: Iterable[str]) -> dict[str, _Buffer]:
     """Maps each array's name to its buffer. Buffers that exist beforehand count as empty.
 

@@ -6,12 +6,14 @@ Each applies to the whole process, so install one only from the MLX thread.
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import mlx.core as mx
+
+from inference.core.time_sharing import job_context
 
 FEW_TOKENS = 32  # The longest step that attends in float32.
 LONGEST_CONTEXT = 32768  # No lease counts the float32 copy of a layer's keys and values.
@@ -53,11 +55,16 @@ def set_wired_limit(limit: int) -> None:
     _mlx_set_wired_limit(limit)
 
 
+def _patched(module: Any, **functions: Any) -> AbstractContextManager[None]:
+    """Replaces functions of `module` for the running job alone."""
+    return job_context(lambda: patch.multiple(module, **functions))
+
+
 @contextmanager
 def suppress_async_eval() -> Iterator[list[int]]:
     """Makes `mx.async_eval` evaluate nothing. Yields each call's number of arguments."""
     calls: list[int] = []
-    with patch.object(mx, "async_eval", lambda *arrays: calls.append(len(arrays))):
+    with _patched(mx, async_eval=lambda *arrays: calls.append(len(arrays))):
         yield calls
 
 
@@ -73,7 +80,7 @@ def observe_loads(on_load: Callable[[Path, dict[str, mx.array]], None]) -> Itera
             on_load(Path(file), {name: copy.copy(array) for name, array in arrays.items()})
         return arrays
 
-    with patch.object(mx, "load", observed):
+    with _patched(mx, load=observed):
         yield
 
 
@@ -102,5 +109,5 @@ def simulate_collectives(size: int) -> Iterator[list[int]]:
     def all_gather(array: mx.array, **_: Any) -> mx.array:
         return all_sum(mx.concatenate([array] * size))
 
-    with patch.multiple(mx.distributed, all_sum=all_sum, all_gather=all_gather):
+    with _patched(mx.distributed, all_sum=all_sum, all_gather=all_gather):
         yield call_bytes

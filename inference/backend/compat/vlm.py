@@ -15,6 +15,7 @@ import mlx.nn as nn
 import numpy as np
 
 from inference.backend.compat.layer_caches import LayerCaches, next_positions
+from inference.core.time_sharing import off_thread
 
 # Side inputs: the keyword arguments that a language model takes besides its tokens and cache.
 TOKENS = "inputs"  # [batch, tokens], in place of the step's own.
@@ -211,7 +212,7 @@ def load_vlm_processor(path: Path, config: dict[str, Any], trust_remote_code: bo
     from mlx_vlm.utils import get_model_and_args, load_processor
 
     get_model_and_args(config)  # Importing a model's package registers its processor.
-    return load_processor(path, False, trust_remote_code=trust_remote_code)
+    return off_thread(load_processor, path, False, trust_remote_code=trust_remote_code)
 
 
 def process_image_prompt(processor: Any, prompt: str, image: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from inference.backend.kv_cache.sequence_caches import CacheCheckpoint
 from inference.backend.sampling.sampler import Sampler, sample
 from inference.core.request import Tokens
 from inference.core.step import Row
+from inference.core.time_sharing import is_shared, yield_turn
 from inference.spec_decode.proposers import DRAFT_CONTEXT, DraftRequest
 
 PREFILL_CHUNK = 256  # Tokens.
@@ -88,7 +89,9 @@ class DraftModel:
     def _prefill(self, tokens: Sequence[int]) -> None:
         for at in range(0, len(tokens), PREFILL_CHUNK):
             self._logits(mx.array(list(tokens[at : at + PREFILL_CHUNK])), self._caches)
-            mx.eval(states(self._caches))
+            for layer_cache in self._caches if is_shared() else [self._caches]:
+                mx.eval(states(layer_cache))
+                yield_turn()
 
     def _logits(self, tokens: mx.array, caches: LayerCaches) -> mx.array:
         """Float32 logits [1, target's vocabulary] after the last of `tokens` [tokens]."""

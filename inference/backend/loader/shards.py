@@ -23,6 +23,7 @@ from inference.backend.split.forward import LayerRange
 from inference.backend.worker.shard import ModelShard
 from inference.core.footprint import ModelProfile
 from inference.core.spec import Dtype, Shard
+from inference.core.time_sharing import yield_turn
 from inference.prefix_cache.disk import DiskCache
 
 # A block's id covers the model's files, but not how they are read. A corrected model adds this to
@@ -134,4 +135,5 @@ def _load_weights(model: Any, needed: list[str], resident: ResidentWeights) -> N
     for name, weight in needed_by_id.values():
         mx.eval(weight)
         resident.add(name, weight)
+        yield_turn()
     mx.clear_cache()

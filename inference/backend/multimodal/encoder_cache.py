@@ -25,6 +25,7 @@ from inference.backend.compat.vlm import (
 )
 from inference.backend.multimodal.processor import ImageProcessor
 from inference.core.request import EncoderMemory, PlacedImage
+from inference.core.time_sharing import yield_turn
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,11 @@ class _Cost(NamedTuple):
 
     peak: int
     features: int
+
+
+def _evaluate_and_yield(arrays: list[mx.array]) -> None:
+    mx.eval(arrays)
+    yield_turn()
 
 
 class EncoderCache:
@@ -57,7 +63,7 @@ class EncoderCache:
         self._costs: dict[int, _Cost] = {}  # By an image's number of tokens.
         self._reserved = 0  # Bytes that the outputs may come to, for the images admitted so far.
         # Otherwise MLX would queue many of the encoder's blocks, each holding its scratch.
-        self._after_block: Callable[[list[mx.array]], object] = mx.eval
+        self._after_block: Callable[[list[mx.array]], object] = _evaluate_and_yield
         for block in vision_blocks(model):
             intercept(block, self._run_block)
 
@@ -121,7 +127,7 @@ class EncoderCache:
             log.debug("The vision encoder's graph could not be built", exc_info=True)
             return _Cost(FALLBACK_SCRATCH_RATIO * pixels, pixels)
         finally:
-            self._after_block = mx.eval
+            self._after_block = _evaluate_and_yield
         blocks = range(1, len(groups) + 1)
         return _Cost(pixels + graph.peak(0, blocks, keeps=len(groups)), graph.size(len(groups)))
 

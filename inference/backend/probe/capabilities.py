@@ -17,6 +17,7 @@ from inference.backend.probe.miniature import MiniatureSpec
 from inference.backend.probe.trials import trial_results
 from inference.backend.split.trace import LayerDependencies, Unsplittable, trace
 from inference.core.footprint import KvBits, ModelProfile, PrefixCosts
+from inference.core.time_sharing import yield_turn
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +97,7 @@ def probe(model: Any) -> ModelCapabilities:
 
 
 def _prefill(model: Any, length: int) -> adapter.LayerCaches:
+    yield_turn()
     cache = adapter.make_layer_caches(model)
     model(mx.zeros((1, length), mx.int32), cache=cache)
     return cache

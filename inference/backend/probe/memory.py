@@ -28,6 +28,7 @@ from inference.core.footprint import (
     ModelProfile,
     SharedWeight,
 )
+from inference.core.time_sharing import yield_turn
 
 log = logging.getLogger(__name__)
 
@@ -201,6 +202,7 @@ def _can_quantize_kv(model: Any, plain: frozenset[adapter.PartKey]) -> bool:
     layer_caches = adapter.make_layer_caches(model)
     try:
         for length in (2, 1):
+            yield_turn()
             model(
                 mx.zeros((1, length), mx.int32),
                 cache=with_quantized_kv(layer_caches, plain, KV_BITS[0]),

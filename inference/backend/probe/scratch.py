@@ -29,6 +29,7 @@ from inference.backend.compat.layer_caches import (
     make_layer_caches,
 )
 from inference.core.footprint import CACHE_STEP, SMALLEST_CHUNK, Scratch
+from inference.core.time_sharing import yield_turn
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +100,7 @@ def _measure_growth(
             added_bytes.append([layers.added_bytes[index] for index in range(len(model.layers))])
         return [[tracer + 1]]
 
+    yield_turn()
     Graph(build, mx.array(0))
     slopes = [max(0, b - a) / (lengths[1] - lengths[0]) for a, b in zip(*added_bytes, strict=True)]
     return [
@@ -185,7 +187,9 @@ def _measure_steps(
             add_step(copy.deepcopy(full), chunk)
         return groups
 
+    yield_turn()
     graph = Graph(build, mx.array(0))
+    yield_turn()
     return [
         (graph.peak(given, groups, keeps=keeps), graph.count(given, groups))
         for given, groups, keeps in steps

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -22,6 +22,7 @@ from inference.backend.compat import layer_caches as adapter
 from inference.backend.compat.graphs import uncompiled
 from inference.backend.kv_cache.sequence_caches import CacheCheckpoint
 from inference.backend.probe.miniature import VOCABULARY, WINDOW, MiniatureSpec
+from inference.core.time_sharing import job_context, off_thread, yield_turn
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +56,13 @@ def trial_results(miniature_spec: MiniatureSpec) -> TrialResults:
         return try_miniature(miniature_spec)
     with _ignoring_errors():
         command, pickled = [sys.executable, "-m", __name__], pickle.dumps(miniature_spec)
-        child = subprocess.run(
-            command, input=pickled, capture_output=True, timeout=TIMEOUT_SECONDS, check=True
+        child = off_thread(
+            subprocess.run,
+            command,
+            input=pickled,
+            capture_output=True,
+            timeout=TIMEOUT_SECONDS,
+            check=True,
         )
         return TrialResults(*json.loads(child.stdout.splitlines()[-1]))
     return TrialResults(supports_batching=False, supports_speculation=False)
@@ -68,7 +74,7 @@ def try_miniature(miniature_spec: MiniatureSpec) -> TrialResults:
     # A fault shows with any weights, but rounding can tip a near tie between two experts, so
     # there are two tries. The CPU rounds least; some models' kernels need the GPU.
     for seed, device in enumerate((mx.Device(mx.cpu), mx.default_device())):
-        with mx.stream(device), uncompiled(), _ignoring_errors():
+        with job_context(partial(mx.stream, device)), job_context(uncompiled), _ignoring_errors():
             trial = _Trial(miniature_spec.build(seed), seed)
             supports_batching = supports_batching or _passes(trial.batched)
             supports_speculation = supports_speculation or _passes(trial.speculative)
@@ -129,6 +135,7 @@ class _Trial:
     def _run(self, tokens: list[list[int]], layer_caches: adapter.LayerCaches) -> mx.array:
         logits: mx.array = self._model(mx.array(tokens), cache=layer_caches)
         mx.eval(logits)
+        yield_turn()
         return logits
 
 

@@ -69,6 +69,7 @@ class PausedForward(greenlet):  # type: ignore[misc]
     def resume(self, received: Any) -> mx.array:
         """Runs the rest of the forward, and returns logits `[batch, tokens, vocabulary]`."""
         self._receive(received)
+        self.parent = getcurrent()  # It returns to its parent, and each job is a greenlet.
         logits: mx.array = self.switch()
         for part in self.precounted:
             shift_token_count(part, -self.tokens.shape[1])
@@ -82,6 +83,7 @@ class PausedForward(greenlet):  # type: ignore[misc]
 
     def abandon(self) -> None:
         """Ends a call that will not be resumed."""
+        self.parent = getcurrent()
         self.throw()  # A paused greenlet is never collected.
 
     def _receive(self, received: Any) -> None:

@@ -29,6 +29,7 @@ from inference.backend.compat.layer_caches import (
     states,
     token_count,
 )
+from inference.core.time_sharing import yield_turn
 
 TRACED_STEPS = (16, 1)  # The tokens of a prefill, then of a decode step.
 TRACED_TOKENS = sum(TRACED_STEPS)
@@ -157,6 +158,7 @@ class _Tracer:
 
     def _trace_layer(self, index: int, layer: Layer, *args: Any, **kwargs: Any) -> Any:
         """The hook on every layer: records the marks that it uses, and returns fresh ones."""
+        yield_turn()
         self._called.append(index)
         self._in_forward = False
         cache_indices = self._cache_indices[index]

@@ -11,12 +11,14 @@ from transformers import AutoTokenizer
 
 from inference.backend.base.arrays import as_numpy
 from inference.backend.base.folders import cast, read_json
+from inference.backend.base.turns import load_weights, yield_between_blocks
 from inference.backend.checkpoint.build import normalized_checkpoint
 from inference.backend.checkpoint.tokenizers import check_and_repair_tokenizer
 from inference.backend.compat.encoders import EmbeddingModel, NotAnEmbeddingModel, l2_normalize
 from inference.core.failures import Failure, FailureKind
 from inference.core.jobs import Embed, JobResult
 from inference.core.spec import Dtype
+from inference.core.time_sharing import off_thread
 from inference.processing.model_card import read_input_limit
 
 # The steps in a sentence-transformers modules.json that can be run.
@@ -30,13 +32,16 @@ class Encoder:
         self, model: Any, path: Path, dtype: Dtype | None, trust_remote_code: bool
     ) -> None:
         self.model = cast(model, dtype)
-        self.tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
-        check_and_repair_tokenizer(self.tokenizer, path)
+        self.tokenizer = off_thread(
+            AutoTokenizer.from_pretrained, path, trust_remote_code=trust_remote_code
+        )
+        off_thread(check_and_repair_tokenizer, self.tokenizer, path)
         self.config = read_json(path / "config.json")
         self.limit = read_input_limit(path)  # The most tokens in one input.
 
     def load(self) -> None:
-        mx.eval(self.model.parameters())
+        load_weights(self.model)
+        yield_between_blocks(self.model)
 
     def pad(self, rows: Sequence[Sequence[int]]) -> tuple[mx.array, mx.array]:
         """Tokens and their mask, each [batch, tokens]. Padding on the right keeps positions."""

@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from inference.backend.base.arrays import as_numpy
 from inference.backend.base.folders import cast
+from inference.backend.base.turns import load_weights, yield_between_blocks
 from inference.backend.compat.audio_models import (
     enhance_method,
     is_whisper,
@@ -34,7 +35,8 @@ class Transcriber:
         self._is_whisper = is_whisper(self._model)
         if self._is_whisper and dtype == "float32":  # It loads as float16, which a CPU lacks.
             self._options = run_whisper_in_float32(cast(self._model, dtype))
-        mx.eval(self._model.parameters())
+        load_weights(self._model)
+        yield_between_blocks(self._model)
 
     def __call__(self, job: Transcribe) -> JobResult:
         model, accepted = self._model, _generate_parameters(self._model)
@@ -70,6 +72,7 @@ class SpeechSynthesizer:
 
     def __init__(self, path: Path, dtype: Dtype | None, trust_remote_code: bool) -> None:
         self._model = load_audio_model("tts", path)
+        yield_between_blocks(self._model)
 
     def __call__(self, job: Speak) -> JobResult:
         accepted, options = _generate_parameters(self._model), dict[str, Any]()
@@ -97,6 +100,7 @@ class SpeechEnhancer:
 
     def __init__(self, path: Path, dtype: Dtype | None, trust_remote_code: bool) -> None:
         self._model = load_audio_model("sts", path)
+        yield_between_blocks(self._model)
         self._enhance = enhance_method(self._model)
 
     def __call__(self, job: ProcessAudio) -> JobResult:

@@ -39,6 +39,7 @@ from inference.core.step import (
     Step,
     StepKind,
 )
+from inference.core.time_sharing import is_shared, yield_turn
 from inference.spec_decode.proposers import DRAFT_CONTEXT
 
 log = logging.getLogger(__name__)
@@ -301,6 +302,7 @@ def _compact(step: Step, layer_caches: LayerCaches) -> None:
 def _evaluate_in_turn(rounds: list[LayerCaches]) -> None:
     for layer_caches in rounds:
         mx.eval(states(layer_caches))
+        yield_turn()
 
 
 def _sequences(step: Step) -> _Sequences:
@@ -312,6 +314,8 @@ class LayerThrottle:
 
     MLX queues many layers ahead of the device, and each holds its scratch until it has run. A step
     whose scratch is large therefore runs a few layers at a time, by waiting for their caches.
+
+    Beside another model, a prompt runs one layer at a time, so that the other has turns between.
     """
 
     def __init__(self, footprint: Footprint | None, filled: Sequence[int]) -> None:
@@ -341,6 +345,8 @@ class LayerThrottle:
             self._capacities.pop(sequence, None)
 
     def _layers_at_once(self, step: Step, min_chunk: int) -> int | None:
+        if step.kind in (StepKind.PREFILL, StepKind.SCORE) and is_shared():
+            return 1
         if not self._footprint:
             return None
         chunk, cached = len(step.rows[0].tokens), max(row.start for row in step.rows)

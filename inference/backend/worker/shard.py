@@ -32,6 +32,7 @@ from inference.core.outputs import OutputToken
 from inference.core.request import EncoderMemory, EngineRequest, PlacedImage, Tokens
 from inference.core.spec import Dtype
 from inference.core.step import Block, Packet, Step, StepKind
+from inference.core.time_sharing import before_switch
 from inference.prefix_cache.disk import LayerBlock
 from inference.processing.tokenizer import Tokenizer
 from inference.spec_decode.proposers import DraftRequest
@@ -230,16 +231,29 @@ class ModelShard:
         """Makes an error of MLX's also fail each step that has been launched but not yet read.
 
         MLX reports an asynchronous error only once, and to any evaluation that follows it. The step
-        that caused it would then read as if it had succeeded.
+        that caused it would then read as if it had succeeded. So that no other model gets the
+        error, the device finishes this one's work before another has the thread.
         """
         try:
             yield
         except RuntimeError as error:
-            is_from_mlx = str(error).startswith("[")  # As in "[METAL] Command buffer execution...".
-            for state in self._in_flight.values():
-                if is_from_mlx and state.is_launched:
-                    state.error = state.error or as_failure(error).message
+            if str(error).startswith("["):  # MLX's, as in "[METAL] Command buffer execution...".
+                self._fail_launched_steps(error)
             raise
+        finally:
+            before_switch(self._wait_for_device)
+
+    def _wait_for_device(self) -> None:
+        try:
+            mx.synchronize()
+        except RuntimeError as error:
+            log.exception("A step failed")
+            self._fail_launched_steps(error)
+
+    def _fail_launched_steps(self, error: RuntimeError) -> None:
+        for state in self._in_flight.values():
+            if state.is_launched:
+                state.error = state.error or as_failure(error).message
 
     def _apply_cache_operations(self, step: Step) -> None:
         """Applies the step's cache operations, then frees the sequences that it names."""

@@ -23,6 +23,7 @@ from inference.core.failures import Failure
 from inference.core.request import EngineRequest, SamplingParams
 from inference.core.spec import Shard
 from inference.core.step import Row, Step, StepKind
+from inference.core.time_sharing import SharedThread
 from scripts.check.architectures import TINY_SCHEDULER, Outcome, check
 from scripts.dev.local_ring import local_ring
 from scripts.dev.tiny_configs import tiny_configs, write_checkpoint
@@ -198,6 +199,58 @@ def test_an_mlx_error_also_fails_the_steps_that_it_may_belong_to(on_mlx, tiny, m
     on_mlx(shard.begin, later, [GREEDY])
     assert isinstance(on_mlx(shard.read, earlier), Failure)
     assert not isinstance(on_mlx(shard.read, later), Failure)
+
+
+def test_an_mlx_error_fails_its_own_model_and_no_other(backend, tiny, monkeypatch):
+    step = Step(0, StepKind.DECODE, (Row(0, 0, (5,)),))
+
+    async def main():
+        queues = [backend.executor.new_queue() for _ in range(2)]
+        shards = [await backend.load(tiny, Shard(0, 4)) for _ in queues]
+        with monkeypatch.context() as patched:
+            patched.setattr(llama.MLP, "__call__", lambda self, x: x + failing_lazily())
+            await queues[0].run(shards[0].begin, step, [GREEDY])
+        await queues[1].run(shards[1].begin, step, [GREEDY])
+        results = [await queues[i].run(shards[i].read, step) for i in (1, 0)]
+        for queue in queues:
+            queue.close()
+        return results
+
+    innocent, failed = asyncio.run(main())
+    assert len(innocent[0]) == 1 and "Inverse" in failed.message
+
+
+@pytest.mark.parametrize("stop", [2, 4])
+def test_another_model_has_turns_within_a_load_and_a_prefill(tiny, backend, monkeypatch, stop):
+    prefill = Step(0, StepKind.PREFILL, (Row(0, 0, tuple(range(40))),))
+    ours, other = (backend.executor.new_queue() for _ in range(2))
+    unpatched, seen = mx.async_eval, []
+
+    def always_over(thread):
+        thread.submit(other._queue, lambda: seen.append(mx.async_eval))
+        return True
+
+    async def turns_within(executor, job, *args):
+        seen.clear()
+        result = await executor.run(job, *args)
+        await other.run(int)
+        assert set(seen) <= {unpatched}
+        return result, len(seen)
+
+    async def main():
+        with monkeypatch.context() as patched:
+            patched.setattr(SharedThread, "_is_turn_over", always_over)
+            loading = load_model_shard, tiny, Shard(0, stop)
+            shard, turns = await turns_within(backend.executor, *loading)
+            assert turns > 9 * stop  # A layer has nine weights.
+            packet, turns = await turns_within(ours, shard.begin, prefill, [GREEDY])
+            assert turns == stop and not packet.error
+        ours.close()
+        other.close()
+        alone = await backend.load(tiny, Shard(0, stop))
+        assert packet == await backend.executor.run(alone.begin, prefill, [GREEDY])
+
+    asyncio.run(main())
 
 
 def test_a_models_own_code_does_not_run(on_mlx, tiny, tmp_path):
