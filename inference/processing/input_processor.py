@@ -31,7 +31,8 @@ from inference.processing.reply_format import ReplyFormat
 from inference.processing.reply_parser import ReplySection, initial_section
 from inference.processing.tokenizer import Tokenizer
 
-COUNT_CHUNK_CHARACTERS = 2**16  # A very long text is counted in chunks of this size.
+SHORT_TEXT_CHARACTERS = 2**16  # Up to this, a text is tokenized whole, whatever the context.
+COUNT_CHUNK_CHARACTERS = 2**13  # A very long text is counted in chunks of this size.
 MAX_TOKENIZED = 2**20  # Tokens. The tokenizer takes 300 bytes for each while it works.
 EDGE_TOKENS = 2  # At each end of a message, which a template may trim or merge with its own text.
 
@@ -164,11 +165,11 @@ class InputProcessor:
 
     def _reject_oversized(self, text: str, context: int, param: str) -> None:
         """Rejects a text far longer than the context, tokenizing little more than fits in it."""
-        if len(text) <= max(COUNT_CHUNK_CHARACTERS, min(6 * context, MAX_TOKENIZED)):
+        if len(text) <= max(SHORT_TEXT_CHARACTERS, min(6 * context, MAX_TOKENIZED)):
             return
-        tokens = 0
-        for end in range(COUNT_CHUNK_CHARACTERS, len(text), COUNT_CHUNK_CHARACTERS):
-            tokens += len(self.tokenizer.encode(text[end - COUNT_CHUNK_CHARACTERS : end]))
+        tokens, step = 0, COUNT_CHUNK_CHARACTERS
+        for end in range(step, len(text), step):
+            tokens += len(self.tokenizer.encode(text[end - step : end]))
             if tokens > 1.1 * context:  # Each chunk boundary may add a token or two.
                 raise ContextOverflow(tokens * len(text) // end, context, param)
 

@@ -19,9 +19,11 @@ from node.api.anthropic import routes as anthropic
 from node.api.common.http import SERVICES
 from node.api.common.metrics import METRICS, Metrics, observe_request
 from node.api.common.uploads import (
+    HELD_INPUTS,
     LARGE_BODIES,
     MAX_BODY_BYTES,
     MAX_LARGE_BODIES,
+    HeldInputs,
     release_large_body,
 )
 from node.api.errors import errors_as_json
@@ -70,7 +72,7 @@ def make_app(services: Services, access: Access) -> web.Application:
     middlewares = [observe_request, errors_as_json, check_access, release_large_body]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app[SERVICES], app[ACCESS], app[METRICS] = services, access, Metrics()
-    app[LARGE_BODIES] = asyncio.Semaphore(MAX_LARGE_BODIES)
+    app[LARGE_BODIES], app[HELD_INPUTS] = asyncio.Semaphore(MAX_LARGE_BODIES), HeldInputs()
     app.on_response_prepare.append(add_cors_headers)
     for table in ROUTE_TABLES:
         app.add_routes(table)

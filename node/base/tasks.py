@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
 from cachetools import FIFOCache
@@ -73,6 +73,11 @@ class SingleFlight(Generic[T]):
 
     def __init__(self) -> None:
         self._running: dict[Hashable, asyncio.Task[T]] = {}
+
+    @property
+    def keys(self) -> Collection[Hashable]:
+        """The keys whose tasks are running."""
+        return self._running.keys()
 
     async def run(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         def done(task: asyncio.Task[T]) -> None:

@@ -51,7 +51,7 @@ def _model_row(entry: dict[str, Any]) -> tuple[object, ...]:
         where = entry["error"]
     elif entry.get("fits") is False:
         where = "would not fit"
-    elif where and state not in ("ready", "loading", "draining"):
+    elif where and state not in ("ready", "loading", "draining", "outdated"):
         where = f"would fit on {where}"
     pinned, left = entry.get("pinned") and "pinned", format_time_left(entry.get("seconds_left"))
     state = ", ".join(filter(None, (state, pinned, left)))

@@ -75,7 +75,7 @@ class Catalog:
 
     async def revision(self, model: str, by_owner: bool = False) -> ModelRevision:
         """The revision of `model` that the cluster uses."""
-        await self._local_store.rescan()
+        await self._local_store.refresh(model)
         node, copy = await self.locate(model, by_owner)
         if copy.place != "model-dir":
             return ModelRevision(model, copy.stamp)

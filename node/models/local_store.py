@@ -5,7 +5,7 @@ import errno
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from inference.core.failures import Failure, FailureKind
 from node.base.config import Config
@@ -59,7 +59,7 @@ class LocalModelStore:
         self.store = WeightStore(config.home)
         self._folders: list[ModelFolder] = []
         self._copies: list[tuple[ModelCopy, LocalModel]] = []
-        self._scanning = asyncio.Lock()
+        self._scanning, self._scans_asked, self._scans_answered = asyncio.Lock(), 0, 0
         # Not the loop's default executor, which requests need while a disk or the Hub is slow.
         self._threads = ThreadPoolExecutor(DISK_THREADS, "disk")
         rpc.serve(SUMMARY, self._summary)
@@ -83,8 +83,17 @@ class LocalModelStore:
             message = f"A model's files on {name!r} {what}: {error!r}"
             raise Failure(FailureKind.DISK_ERROR, message, "model") from error
 
+    async def refresh(self, model: str) -> None:
+        """Like `rescan`, but it looks no further if `model` is in a --model-dir and unchanged."""
+        folder = self.own_folder(model)
+        if folder is None or not await self.on_disk(folder.is_current):
+            await self.rescan()
+
     async def rescan(self) -> None:
-        """Look at the disk again, and announce the copies found in this node's inventory."""
+        """Look at the disk again, and announce the copies found in this node's inventory.
+
+        Callers that wait together share the next scan.
+        """
 
         def scan() -> tuple[list[tuple[ModelCopy, LocalModel]], set[str]]:
             previous, self._folders = self._folders, find_folders(self._model_dirs, self._folders)
@@ -93,17 +102,25 @@ class LocalModelStore:
             listed = {local.model for local in found if local.listed}
             return [(local.copy, local) for local in found], listed
 
+        self._scans_asked = asked = self._scans_asked + 1
         async with self._scanning:
+            if asked <= self._scans_answered:
+                return
+            answering = self._scans_asked
             loaded = [
                 ModelRevision(p.spec.model, p.spec.fingerprint) for p in self._view.placements()
             ]
-            self._copies, listed = await self.on_disk(scan)
-        copies, models = tuple(copy for copy, _ in self._copies), tuple(sorted(listed))
-        self._view.update(inventory=replace(self._view.own.inventory, models=models, copies=copies))
+            copies, listed = await self.on_disk(scan)
+            self._scans_answered = answering
+            self._announce(copies, models=tuple(sorted(listed)))
+
+    def _announce(self, found: list[tuple[ModelCopy, LocalModel]], **changes: Any) -> None:
+        self._copies, copies = found, tuple(copy for copy, _ in found)
+        self._view.update(inventory=replace(self._view.own.inventory, copies=copies, **changes))
 
     async def best(self, model: str) -> LocalModel:
         """This node's preferred copy of `model`. Raises a Failure if it is missing or unusable."""
-        await self.rescan()
+        await self.refresh(model)
         by_copy = {copy: local for copy, local in self._copies if copy.model == model}
         if not (copy := preferred(by_copy)):
             raise self.missing_files(model)
@@ -113,7 +130,7 @@ class LocalModelStore:
 
     async def find(self, revision: ModelRevision) -> LocalModel | None:
         """This node's copy of exactly `revision`, preferring a folder to an entry of the store."""
-        await self.rescan()
+        await self.refresh(revision.model)
         return await self.folder_of(revision) or await self.on_disk(self.store.find, revision)
 
     async def fingerprint(self, local: LocalModel) -> str:
@@ -121,7 +138,8 @@ class LocalModelStore:
         if isinstance(local, ModelFolder) and not local.fingerprint:
             identity = await self.identity(local)
             local.fingerprint = local.fingerprint or identity.revision(local.model).fingerprint
-            await self.rescan()
+            async with self._scanning:  # A scan under way may have read the copy without it.
+                self._announce([(e.copy if e is local else copy, e) for copy, e in self._copies])
         assert local.fingerprint
         return local.fingerprint
 

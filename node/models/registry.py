@@ -42,7 +42,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_CACHED_TOKENIZERS = 8
-MAX_CACHED_DESCRIPTIONS = 256
+MAX_CACHED_DESCRIPTIONS = 4096  # If a list has more models, each list builds them again.
+MAX_PULLS = 16  # At once. A pull goes on when its client hangs up.
 RESCAN_SECONDS = 3.0
 # The most weights fetched just to profile a model that reads some tensors as it is built.
 MAX_BYTES_BEFORE_PLACEMENT = 16 * 2**20
@@ -94,7 +95,7 @@ class ModelRegistry:
 
     async def stamp(self, model: str) -> str:
         """A cheap string that changes when the model's files do. Empty for an unknown model."""
-        await self.rescan()
+        await self._local_store.refresh(model)
         return chosen[1].stamp if (chosen := self._catalog.preferred_copy(model)) else ""
 
     async def summary(self, model: str) -> ModelSummary:
@@ -249,6 +250,9 @@ class ModelRegistry:
             await self._view.membership.refresh()
             return fetched
 
+        if (model, by_owner) not in self._pulling.keys and len(self._pulling.keys) >= MAX_PULLS:
+            message = f"This node is pulling {MAX_PULLS} models, its limit. Wait for one to finish."
+            raise Failure(FailureKind.BUSY, message)
         return await self._pulling.run((model, by_owner), lambda: self._despite_losses(fetch))
 
     async def remove(self, model: str) -> int:

@@ -3,6 +3,7 @@
 import json
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from inference.core.failures import Failure, FailureKind
@@ -47,7 +48,7 @@ class Body(BaseModel):
 def parse_json(body: bytes | bytearray) -> Json:
     """The JSON object in `body`. A large one takes long, so call this in a thread."""
     try:
-        if body.count(b",") + body.count(b"[") + body.count(b"{") > MAX_VALUES:
+        if len(body) > MAX_VALUES and _count_separators(body) > MAX_VALUES:
             raise Failure(
                 FailureKind.TOO_LARGE, f"The body may have {MAX_VALUES} commas and brackets."
             )
@@ -61,6 +62,13 @@ def parse_json(body: bytes | bytearray) -> Json:
     if is_too_deep(data):
         raise _depth_failure()
     return replace_lone_surrogates(data)
+
+
+def _count_separators(body: bytes | bytearray) -> int:
+    """The commas and opening brackets. NumPy is several times as quick as `bytes.count`."""
+    data, step = np.frombuffer(body, np.uint8), 2**18  # Each part stays in the CPU's cache.
+    parts = (data[start : start + step] for start in range(0, len(data), step))
+    return sum(int(np.count_nonzero(part == byte)) for part in parts for byte in b",[{")
 
 
 def is_too_deep(data: Json) -> bool:

@@ -2,10 +2,14 @@
 
 Parsing and tokenizing a body takes several times its size in memory, and a thread. So large bodies
 take turns, and the rest of a waiting one stays in its socket. A small body never waits.
+
+Embedding, reranking and audio requests keep their whole input until they are answered. So when its
+turn ends, a large one counts against a joint limit on bytes instead.
 """
 
 import asyncio
 from collections.abc import AsyncIterable, Awaitable
+from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
 from aiohttp import web
@@ -18,11 +22,22 @@ MAX_BODY_BYTES = 64 * 2**20
 SMALL_BODY_BYTES = 2**20
 MAX_LARGE_BODIES = 2  # Being read, parsed or tokenized at once.
 MAX_WAIT_SECONDS = 60.0
+MAX_HELD_BYTES = 256 * 2**20  # One request alone may hold more.
 # An upload has stalled if a period of STALL_SECONDS brings fewer than MIN_PROGRESS_BYTES.
 STALL_SECONDS = 15.0
 MIN_PROGRESS_BYTES = 64 * 2**10
 
+
+@dataclass
+class HeldInputs:
+    """The bytes of large inputs that accepted requests keep in memory."""
+
+    size: int = 0
+
+
 LARGE_BODIES = web.AppKey("large_bodies", asyncio.Semaphore)
+HELD_INPUTS = web.AppKey("held_inputs", HeldInputs)
+_HELD_BYTES = web.RequestKey("held_bytes", int)
 _HAS_TURN = web.RequestKey("has_turn", bool)
 
 T = TypeVar("T")
@@ -56,6 +71,7 @@ async def read_body(request: web.Request) -> bytearray:
     is_large = _declared_size(request) > SMALL_BODY_BYTES
     if is_large or await _unless_stalled(request, read_past(SMALL_BODY_BYTES)):
         await take_turn(request)
+        request.content.set_read_chunk_size(SMALL_BODY_BYTES)  # Pauses the socket less often.
         if await _unless_stalled(request, read_past(MAX_BODY_BYTES)):
             raise body_too_large()
     return body
@@ -98,18 +114,36 @@ def end_turn(request: web.Request) -> None:
         request.app[LARGE_BODIES].release()
 
 
+def hold_input(request: web.Request, decoded_bytes: int = 0) -> None:
+    """End the turn, and count the body and `decoded_bytes` until the answer, or raise a 429."""
+    if not request.get(_HAS_TURN):
+        return
+    held, size = request.app[HELD_INPUTS], request.content.total_bytes + decoded_bytes
+    others = held.size - request.get(_HELD_BYTES, 0)
+    if others and others + size > MAX_HELD_BYTES:
+        message = (
+            f"Large embedding, reranking and audio inputs may come to {MAX_HELD_BYTES // 2**20} "
+            "MiB at once on a node. Try again when others have been answered."
+        )
+        raise Failure(FailureKind.BUSY, message)
+    held.size, request[_HELD_BYTES] = others + size, size
+    end_turn(request)
+
+
 @web.middleware
 async def release_large_body(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Middleware that ends a request's turn however it ends, and frees a body that was refused."""
     try:
         return await handler(request)
     except Failure as refusal:
-        if request.get(_HAS_TURN):
+        if request.get(_HAS_TURN) or request.get(_HELD_BYTES):
             # Its frames hold the body, in reference cycles that are only seldom collected.
             refusal.__traceback__ = refusal.__cause__ = refusal.__context__ = None
         raise
     finally:
         end_turn(request)
+        if size := request.pop(_HELD_BYTES, 0):
+            request.app[HELD_INPUTS].size -= size
 
 
 def _declared_size(request: web.Request) -> int:

@@ -75,6 +75,8 @@ def _describe_model(
     nodes = list(preview.nodes or ())
     if placement:
         state, nodes = placement.phase, [stage.node for stage in placement.spec.stages]
+        if placement.phase is Phase.READY and services.registry.is_outdated(placement.spec):
+            state = "outdated"  # The other fields describe the new files.
         if placement.phase is Phase.LOADING:
             waits.append(progress_of(placement, view.nodes.values()).seconds_left)
     is_pending = state in ("downloading", "loading")

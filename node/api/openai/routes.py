@@ -25,7 +25,7 @@ from inference.processing.speech_chunks import duration, split_sound, split_text
 from node.api.common.body import Json
 from node.api.common.handler import RunJob, answer, job_runner, read_with_images
 from node.api.common.http import SERVICES, read_json
-from node.api.common.uploads import collect, read_form
+from node.api.common.uploads import collect, hold_input, read_form, take_turn
 from node.api.openai.audio import CONTENT_TYPES, Processing, Speech, Transcription
 from node.api.openai.chat import ChatCompletion
 from node.api.openai.completions import TextCompletion
@@ -43,6 +43,7 @@ RESPONSES = web.AppKey("responses", ClusterResponses)
 # The sample rate at which an upload is decoded, and its greatest length in seconds.
 TRANSCRIPTION_LIMITS = 16_000, 2 * 3600
 PROCESSING_LIMITS = 48_000, 20 * 60
+SHORT_SOUND_SECONDS = 60  # A longer sound is a large input, however small its file.
 
 
 @routes.post("/v1/chat/completions")
@@ -105,6 +106,7 @@ async def embed(
     request: web.Request, body: Embeddings, keep_seconds: float | None = None
 ) -> web.Response:
     """Embed the body's inputs. `keep_seconds` sets how long the model then stays loaded."""
+    hold_input(request)
     model, run_job = await job_runner(request, body.model, ModelKind.EMBEDDING)
     result = await in_batches(
         body.input, lambda batch: run_job(Embed(batch, body.dimensions)), truncate=body.truncate
@@ -118,7 +120,8 @@ async def embed(
 @routes.post("/v2/rerank")
 async def rerank(request: web.Request) -> web.Response:
     """Rank documents by their relevance to a query, in Cohere's and Jina's format."""
-    body = Reranking.parse(await read_json(request))
+    body = await asyncio.to_thread(Reranking.parse, await read_json(request))
+    hold_input(request)
     model, run_job = await job_runner(request, body.model, ModelKind.RERANK)
     result = await in_batches(
         body.documents,
@@ -154,7 +157,7 @@ async def _transcribe(
 ) -> web.Response:
     """Run one job for each chunk. The first chunk with speech sets the language, if none is set."""
     _, run_job = await job_runner(request, body.model, ModelKind.TRANSCRIPTION)
-    sound = await asyncio.to_thread(decode_sound, file, *TRANSCRIPTION_LIMITS)
+    sound = await _decode(request, file, *TRANSCRIPTION_LIMITS)
     segments, language, offset = list[Segment](), body.language, 0.0
     for chunk in split_sound(sound):
         result = await run_job(
@@ -185,7 +188,7 @@ async def process(request: web.Request) -> web.Response:
     fields, file = await _read_form(request)
     body = Processing.parse(fields)
     _, run_job = await job_runner(request, body.model, ModelKind.AUDIO)
-    sound = await asyncio.to_thread(decode_sound, file, *PROCESSING_LIMITS)
+    sound = await _decode(request, file, *PROCESSING_LIMITS)
     return await _audio_response(
         run_job, map(ProcessAudio, split_sound(sound)), body.response_format
     )
@@ -202,6 +205,19 @@ async def _audio_response(run_job: RunJob, jobs: Iterable[Job], file_format: str
     )
 
 
+async def _decode(request: web.Request, file: bytes, rate: int, max_seconds: int) -> Sound:
+    """Decode an upload. A long one takes a turn for that, and its samples count as held input."""
+    try:
+        return await asyncio.to_thread(decode_sound, file, rate, SHORT_SOUND_SECONDS)
+    except Failure as failure:
+        if failure.kind is not FailureKind.TOO_LARGE:
+            raise
+    await take_turn(request)
+    sound = await asyncio.to_thread(decode_sound, file, rate, max_seconds)
+    hold_input(request, len(sound.samples))
+    return sound
+
+
 async def _read_form(request: web.Request) -> tuple[Json, bytes]:
     """The text fields of a multipart form that are not empty, and the bytes of its `file`."""
     form = await read_form(request)
@@ -210,4 +226,5 @@ async def _read_form(request: web.Request) -> tuple[Json, bytes]:
         raise Failure(FailureKind.INVALID, message, "file")
     with file.file:
         content = await asyncio.to_thread(file.file.read)
+    hold_input(request)
     return {name: value for name, value in form.items() if value and type(value) is str}, content

@@ -135,6 +135,13 @@ class ModelFolder:
         ours, theirs = ({n: _stat_key(s) for n, s in f._stats.items()} for f in (self, other))
         return ours == theirs
 
+    def is_current(self) -> bool:
+        """Whether the model is usable, and its files are still as they were."""
+        with suppress(OSError):
+            is_usable = self.is_settled and not self.error_message
+            return is_usable and self.is_same(ModelFolder(self.model, self.path, self.place))
+        return False
+
     def note_update(self, before: "ModelFolder") -> None:
         """Notice shards being replaced one by one, so that old and new never load together."""
 

@@ -35,6 +35,7 @@ async def serving(handler=echo):
     """A client of a server that holds one large body at a time."""
     app = web.Application(middlewares=[errors_as_json, uploads.release_large_body])
     app[uploads.LARGE_BODIES] = asyncio.Semaphore(1)
+    app[uploads.HELD_INPUTS] = uploads.HeldInputs()
     app.router.add_post("/", handler)
     async with asyncio.timeout(60), TestClient(TestServer(app)) as client:
         yield client
@@ -89,6 +90,35 @@ def test_a_stalled_upload_is_refused_and_gives_up_its_turn(monkeypatch, read, le
             assert b" 408 " in head and b"Connection: close" in head
             assert not client.app[uploads.LARGE_BODIES].locked()
             writer.close()
+
+    asyncio.run(scenario())
+
+
+def test_inputs_that_are_kept_share_one_limit(monkeypatch):
+    monkeypatch.setattr(uploads, "MAX_HELD_BYTES", 2 * len(LARGE))
+    accepted, finish = asyncio.Queue(), asyncio.Event()
+
+    async def job(request):
+        body = await read_json(request)
+        uploads.hold_input(request, body.get("decoded", 0))
+        if body:
+            accepted.put_nowait(None)
+            await finish.wait()
+        return web.json_response({})
+
+    async def scenario():
+        async with serving(job) as client:
+
+            async def status(body):
+                return (await client.post("/", data=body)).status
+
+            running = asyncio.gather(status(LARGE), status(LARGE))
+            await accepted.get(), await accepted.get()
+            assert [await status(LARGE), await status(b"{}")] == [429, 200]
+            finish.set()
+            assert await running == [200, 200]
+            assert await status(b'{"decoded": 1000000, ' + LARGE[1:]) == 200  # Alone, any size.
+            assert client.app[uploads.HELD_INPUTS].size == 0
 
     asyncio.run(scenario())
 
