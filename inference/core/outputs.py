@@ -61,8 +61,25 @@ class ReasoningDelta:
 
 
 @dataclass(frozen=True)
-class ToolCallDelta:
-    """The next tool call of a choice. It is always a whole call."""
+class ToolCallStarted:
+    """A choice has begun a tool call. Unless a ToolCallFinished ends it, the call broke off."""
+
+    choice: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class ArgumentsDelta:
+    """The next part of that call's arguments. They are valid JSON only once the call is whole."""
+
+    choice: int
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCallFinished:
+    """The whole call, after all of its ArgumentsDeltas."""
 
     choice: int
     call: ToolCall
@@ -90,4 +107,5 @@ class Usage:
     cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
 
 
-Event = TextDelta | ReasoningDelta | ToolCallDelta | ChoiceFinished | Usage
+ToolCallEvent = ToolCallStarted | ArgumentsDelta | ToolCallFinished
+Event = TextDelta | ReasoningDelta | ToolCallEvent | ChoiceFinished | Usage

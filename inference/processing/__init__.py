@@ -11,7 +11,10 @@ Input:
 Output:
     output_processor  turns one choice's tokens into text, reasoning and tool-call events
     detokenizer       incremental detokenization and stop strings
-    reply_parser      the streaming reasoning and tool-call parser
+    reply_parser      splits a reply into reasoning, content and tool calls, as it streams
+    call_parser       reads the tool calls, in each model's format
+    call_arguments    rewrites a call's JSON or XML arguments as typed JSON
+    scanner           the cursor over streamed text that those two share
     reply_format      the markers with which a model writes reasoning and tool calls
 About a model:
     model_config      translates a transformers config.json for MLX's models

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from inference.core.failures import Failure, FailureKind
 from inference.core.outputs import (
+    ArgumentsDelta,
     ChoiceFinished,
     EngineOutput,
     Event,
@@ -12,14 +13,14 @@ from inference.core.outputs import (
     OutputToken,
     ReasoningDelta,
     TextDelta,
-    ToolCallDelta,
+    ToolCallFinished,
+    ToolCallStarted,
 )
 from inference.core.request import Chat, EngineRequest, Request, ToolCall
+from inference.processing.call_parser import CallArguments, CallStart
 from inference.processing.detokenizer import Detokenizer, StopScanner, ends_inside_character
 from inference.processing.reply_parser import ReplyParser, ReplyPart, ReplySection, initial_section
 from inference.processing.tokenizer import Tokenizer
-
-_REASONING_SECTIONS = (ReplySection.REASONING, ReplySection.CALL_IN_REASONING)
 
 
 class OutputProcessor:
@@ -48,7 +49,10 @@ class OutputProcessor:
             if prompt.continues:
                 section = ReplySection.CONTENT
             is_json = request.schema is not None
-            self._parser = ReplyParser(reply_format, section, prompt.tools, is_json=is_json)
+            unmarked = () if is_json else _unconstrained_tools(request, prompt)
+            self._parser = ReplyParser(
+                reply_format, section, prompt.tools, is_json=is_json, unmarked=unmarked
+            )
         self._stops = StopScanner(request.stop)
         self._one_call_only = not request.tool_choice.parallel
         self._wants_logprobs = request.logprobs is not None
@@ -93,7 +97,7 @@ class OutputProcessor:
         self.reply.append(token.id)
         if token.id in self._engine_request.end_tokens:
             return []
-        if self._parser and self._parser.section in _REASONING_SECTIONS:
+        if self._parser and self._parser.is_reasoning:
             self._reasoning_tokens += 1
         elif self._wants_logprobs:
             self._logprobs.append(self._logprob(token))
@@ -107,14 +111,24 @@ class OutputProcessor:
         for part in parts:
             if self._should_stop:
                 return
-            if isinstance(part, ToolCall):
+            if isinstance(part, CallStart):
                 self._emit_text(self._stops.flush(), events)
+                events.append(ToolCallStarted(self._index, part.id, part.name))
+            elif isinstance(part, CallArguments):
+                self._emit_arguments(part.text, events)
+            elif isinstance(part, ToolCall):
                 self._has_called = True
-                events.append(ToolCallDelta(self._index, part))
+                events.append(ToolCallFinished(self._index, part))
             elif part[0] is ReplySection.CONTENT:
                 self._emit_text(self._stops.feed(part[1]), events)
             elif part[1]:
                 events.append(ReasoningDelta(self._index, part[1]))
+
+    def _emit_arguments(self, text: str, events: list[Event]) -> None:
+        if events and isinstance(previous := events[-1], ArgumentsDelta):
+            events.pop()
+            text = previous.text + text
+        events.append(ArgumentsDelta(self._index, text))
 
     def _emit_text(self, text: str, events: list[Event], *, last: bool = False) -> None:
         if text or (last and self._logprobs):
@@ -158,3 +172,9 @@ class OutputProcessor:
         token_bytes = self._tokenizer.token_bytes
         alternatives = tuple((token_bytes(other), logprob) for other, logprob in token.alternatives)
         return Logprob(token_bytes(token.id), token.logprob, alternatives)
+
+
+def _unconstrained_tools(request: Request, chat: Chat) -> tuple[str, ...]:
+    """The tools that may be called with any arguments. A grammar binds only a marked call."""
+    allowed = request.tool_choice.names
+    return tuple(t.name for t in chat.tools if not t.strict and (t.name in allowed or not allowed))

@@ -13,7 +13,12 @@ from inference.backend.compat.tokenizer_internals import (
     restore_byte_level,
     unwrap_tokenizer,
 )
-from inference.processing.reply_format import BARE_CALL, DEEPSEEK_SEPARATOR, ReplyFormat
+from inference.processing.reply_format import (
+    BARE_CALL,
+    DEEPSEEK_SEPARATOR,
+    GRANITE_CALLS,
+    ReplyFormat,
+)
 from inference.processing.tokenizer import Tokenizer
 
 
@@ -66,6 +71,8 @@ def _detect_reply_format(wrapped: Any) -> ReplyFormat:
         )
     if DEEPSEEK_SEPARATOR in template:
         return reply_format.as_deepseek()
+    if GRANITE_CALLS in template:
+        return replace(reply_format, call_start=GRANITE_CALLS, call_end="")
     if "tool" not in template and "<|channel|>" not in template:
         return reply_format
     if not (parser := find_vlm_tool_parser(wrapped.chat_template)):

@@ -1,17 +1,18 @@
 """The replies of /v1/messages, and Anthropic's errors."""
 
-import json
 import secrets
 from collections.abc import Iterable
 
 from inference.core.failures import Failure, FailureKind
 from inference.core.outputs import (
+    ArgumentsDelta,
     ChoiceFinished,
     Event,
     FinishReason,
     ReasoningDelta,
     TextDelta,
-    ToolCallDelta,
+    ToolCallFinished,
+    ToolCallStarted,
     Usage,
 )
 from inference.processing.input_processor import ContextOverflow
@@ -60,7 +61,8 @@ class Messages(Exchange):
         super().__init__(body.request(), body.stream)
         self._id = f"msg_{secrets.token_hex(12)}"
         self._blocks: list[Json] = []
-        self._open_kind: str | None = None  # The type of the text or thinking block being written.
+        self._open_kind: str | None = None  # The type of the block being written.
+        self._unfinished_calls = 0
         self._written: list[str] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._output_tokens = self._cached_tokens = 0
@@ -82,13 +84,21 @@ class Messages(Exchange):
                 return self._write("text", event.text)
             case ReasoningDelta():
                 return self._write("thinking", event.text)
-            case ToolCallDelta(_, call):
-                block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
-                frames = self._close() + self._start(block)
+            case ToolCallStarted(_, call_id, name):
+                block = {"type": "tool_use", "id": call_id, "name": name, "input": {}}
+                frames, self._open_kind = self._close() + self._start(block), "tool_use"
+                self._unfinished_calls += 1
+                return frames
+            case ArgumentsDelta():
+                return self._delta("input_json", partial_json=event.text)
+            case ToolCallFinished(_, call):
                 self._blocks[-1]["input"] = call.arguments
-                arguments = json.dumps(call.arguments, ensure_ascii=False)
-                return frames + self._delta("input_json", partial_json=arguments) + self._stop()
+                self._unfinished_calls -= 1
+                return self._close()
             case ChoiceFinished(_, finish, stop):
+                # The SDKs complete half a call's JSON, and their tool runners act on "tool_use".
+                if finish is FinishReason.CALLS and self._unfinished_calls:
+                    finish = FinishReason.STOP
                 reason = "stop_sequence" if stop and finish is FinishReason.STOP else None
                 self._ending = {
                     "stop_reason": reason or _STOP_REASONS[finish],
@@ -119,6 +129,8 @@ class Messages(Exchange):
         kind, self._open_kind = self._open_kind, None
         if not kind:
             return ""
+        if kind == "tool_use":
+            return self._stop()
         self._blocks[-1][kind] = "".join(self._written)
         if kind == "text":
             return self._stop()

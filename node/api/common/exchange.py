@@ -2,18 +2,26 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from inference.core.failures import Failure
-from inference.core.outputs import Event, Logprob, ReasoningDelta, TextDelta, ToolCallDelta
+from inference.core.outputs import (
+    ArgumentsDelta,
+    Event,
+    Logprob,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallFinished,
+    ToolCallStarted,
+)
 from inference.core.request import Request, ToolCall
 from node.api.common.body import Json
 
 
 @dataclass
 class ChoiceOutput:
-    """The text, reasoning, tool calls and logprobs accumulated from one choice's events."""
+    """The text, reasoning, whole tool calls and logprobs accumulated from one choice's events."""
 
     text: str = ""
     reasoning: str = ""
@@ -27,9 +35,24 @@ class ChoiceOutput:
                 self.logprobs += event.logprobs
             case ReasoningDelta():
                 self.reasoning += event.text
-            case ToolCallDelta():
+            case ToolCallFinished():
                 self.calls.append(event.call)
         return self
+
+
+def without_broken_calls(events: Iterable[Event]) -> Iterator[Event]:
+    """`events` without the calls that broke off, which a reply that is not streamed leaves out."""
+    open_calls: dict[int, list[Event]] = {}  # The events so far, by choice.
+    for event in events:
+        match event:
+            case ToolCallStarted(choice):
+                open_calls[choice] = [event]
+            case ArgumentsDelta(choice):
+                open_calls[choice].append(event)
+            case ToolCallFinished(choice):
+                yield from (*open_calls.pop(choice), event)
+            case _:
+                yield event
 
 
 def sse_event(kind: str, /, **fields: object) -> str:
@@ -56,7 +79,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def full_reply(self, events: Iterable[Event]) -> Json:
-        """The body of a reply that is not streamed, from all of its events."""
+        """The body of a reply that is not streamed, from its events. Every call is whole."""
 
     @abstractmethod
     def opening(self) -> str:

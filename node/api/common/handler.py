@@ -11,7 +11,7 @@ from inference.core.jobs import Job, JobResult
 from inference.core.outputs import Event, Usage
 from inference.core.spec import ModelKind, wrong_model_kind
 from node.api.common.body import Json
-from node.api.common.exchange import Exchange
+from node.api.common.exchange import Exchange, without_broken_calls
 from node.api.common.http import SERVICES, read_json
 from node.api.common.image_urls import inline_images
 from node.api.common.metrics import ANSWERED, record_usage
@@ -27,7 +27,8 @@ async def answer(request: web.Request, exchange: Exchange) -> web.StreamResponse
         return await stream(request, exchange, _events(request, exchange))
     async with aclosing(_events(request, exchange)) as events:
         collected = [event async for event in events]
-    return web.json_response(await asyncio.to_thread(exchange.full_reply, collected))
+    reply = await asyncio.to_thread(exchange.full_reply, without_broken_calls(collected))
+    return web.json_response(reply)
 
 
 async def _events(request: web.Request, exchange: Exchange) -> AsyncGenerator[Event]:

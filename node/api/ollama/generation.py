@@ -8,9 +8,17 @@ from datetime import UTC, datetime
 from typing import ClassVar
 
 from inference.core.failures import Failure
-from inference.core.outputs import ChoiceFinished, Event, FinishReason, Usage
+from inference.core.outputs import (
+    ArgumentsDelta,
+    ChoiceFinished,
+    Event,
+    FinishReason,
+    ToolCallStarted,
+    Usage,
+)
 from node.api.common.body import Json
 from node.api.common.exchange import ChoiceOutput, Exchange
+from node.api.common.streaming import KEEP_ALIVE_SECONDS
 from node.api.ollama.body import GenerateBody, OllamaChatBody
 
 NDJSON = "application/x-ndjson"
@@ -35,6 +43,7 @@ class Generation(Exchange):
         super().__init__(body.request(body.to_prompt()), body.stream)
         self.keep_seconds = body.keep_alive
         self._started, self._reason = time.perf_counter(), "stop"
+        self._last_line_at = self._started
 
     @abstractmethod
     def content(self, output: ChoiceOutput) -> Json:
@@ -56,20 +65,26 @@ class Generation(Exchange):
         return ""
 
     def keep_alive(self) -> str:
-        return json_line(self._object(ChoiceOutput()))
+        return self._line(ChoiceOutput())
 
     def frames(self, event: Event) -> str:
         self._record_finish(event)
         if isinstance(event, Usage):
             return json_line(self.final_object(self._reason) | self._counts(event))
-        return (
-            ""
-            if isinstance(event, ChoiceFinished)
-            else json_line(self._object(ChoiceOutput().add(event)))
-        )
+        if isinstance(event, ChoiceFinished):
+            return ""
+        if isinstance(event, ToolCallStarted | ArgumentsDelta):
+            # Ollama's arguments are an object, so a call comes whole. The client must not time out.
+            is_due = time.perf_counter() - self._last_line_at >= KEEP_ALIVE_SECONDS
+            return self.keep_alive() if is_due else ""
+        return self._line(ChoiceOutput().add(event))
 
     def failure_frames(self, failure: Failure) -> str:
         return json_line(error_body(failure))
+
+    def _line(self, output: ChoiceOutput) -> str:
+        self._last_line_at = time.perf_counter()
+        return json_line(self._object(output))
 
     def _record_finish(self, event: Event) -> None:
         if isinstance(event, ChoiceFinished) and event.finish is FinishReason.LENGTH:

@@ -1,23 +1,31 @@
 """Chat completions: the body of /v1/chat/completions, and its replies."""
 
-import json
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
-from inference.core.outputs import Logprob
+from inference.core.outputs import (
+    ArgumentsDelta,
+    Event,
+    Logprob,
+    ToolCallEvent,
+    ToolCallFinished,
+    ToolCallStarted,
+)
 from inference.core.request import Chat, Message, Tool, ToolCall
 from node.api.common.body import Body, Json
 from node.api.common.content import Content, Image, message_of, result_of
+from node.api.common.custom_tools import InputDecoder, custom_tool
 from node.api.common.exchange import ChoiceOutput
 from node.api.common.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Arguments,
     Function,
+    Name,
     TemplateArguments,
     Thinking,
     thinking_arguments,
@@ -79,14 +87,29 @@ class ChatMessage(Body):
         )
 
 
-class ChatTool(Body):
-    """A tool that the model may call. Only functions are used."""
+class CustomTool(Body):
+    """A tool that takes free text."""
 
-    function: Function | None = None  # Other types of tool run at OpenAI, and are skipped.
+    name: Name
+    description: str = ""
+    format: Json = Field(default={})
+
+
+class ChatTool(Body):
+    """A tool that the model may call: a function, or a custom tool."""
+
+    function: Function | None = None
+    custom: CustomTool | None = None
+
+    @property
+    def tool(self) -> Tool | None:
+        if custom := self.custom:
+            return custom_tool(custom.name, custom.description, custom.format)
+        return self.function.tool if self.function else None
 
 
 def chat_of(messages: Sequence[ChatMessage], tools: Sequence[ChatTool] = ()) -> Chat:
-    offered: tuple[Tool, ...] = tuple(tool.function.tool for tool in tools if tool.function)
+    offered = tuple(filter(None, (each.tool for each in tools)))
     return Chat(tuple(message.message(index) for index, message in enumerate(messages)), offered)
 
 
@@ -104,6 +127,30 @@ class ChatBody(GenerationBody):
     enable_thinking: bool | None = None
     thinking: Thinking = Thinking()
     chat_template_kwargs: TemplateArguments = Field(default={})
+
+
+@dataclass
+class _Call:
+    """A tool call in a reply, as far as it has been written. A custom tool's has a `decoder`."""
+
+    id: str
+    name: str
+    decoder: InputDecoder | None
+    written: list[str] = field(default_factory=list)
+
+    def write(self, text: str) -> Json | None:
+        """Append `text`, and return the delta for it."""
+        self.written.append(text)
+        kind, key = self._keys
+        return {kind: {key: text}} if text else None
+
+    def as_json(self) -> Json:
+        kind, key = self._keys
+        return {"id": self.id, "type": kind, kind: {"name": self.name, key: "".join(self.written)}}
+
+    @property
+    def _keys(self) -> tuple[str, str]:
+        return ("custom", "input") if self.decoder else ("function", "arguments")
 
 
 class ChatCompletion(Completion):
@@ -125,26 +172,55 @@ class ChatCompletion(Completion):
             template_arguments=thinking_arguments(switch, effort) | body.chat_template_kwargs,
         )
         super().__init__(request, body)
-        self._calls_sent: Counter[int] = Counter()
+        self._custom_tools = {tool.custom.name for tool in body.tools if tool.custom}
+        self._calls: defaultdict[int, list[_Call]] = defaultdict(list)  # By choice.
+
+    def full_reply(self, events: Iterable[Event]) -> Json:
+        events = list(events)
+        for event in events:
+            if isinstance(event, ToolCallEvent):
+                self._call_delta(event)
+        return super().full_reply(events)
+
+    def frames(self, event: Event) -> str:
+        if not isinstance(event, ToolCallEvent):
+            return super().frames(event)
+        if not (call := self._call_delta(event)):
+            return ""
+        delta = {"tool_calls": [{"index": len(self._calls[event.choice]) - 1, **call}]}
+        choice = {"index": event.choice, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self.chunk([choice])
+
+    def _call_delta(self, event: ToolCallEvent) -> Json | None:
+        """Record `event`, and return what it adds to its call, if anything."""
+        calls = self._calls[event.choice]
+        match event:
+            case ToolCallStarted(_, call_id, name):
+                decoder = InputDecoder() if name in self._custom_tools else None
+                calls.append(_Call(call_id, name, decoder))
+                return calls[-1].as_json()
+            case ArgumentsDelta(_, text):
+                decoder = calls[-1].decoder
+                return calls[-1].write(decoder.feed(text) if decoder else text)
+            case ToolCallFinished(_, call):
+                decoder = calls[-1].decoder
+                return calls[-1].write(decoder.finish(call) if decoder else "")
 
     def opening(self) -> str:
         opened = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         return "".join(self.chunk([{"index": i, **opened}]) for i in range(self.request.n))
 
     def content(self, choice: int, output: ChoiceOutput, *, streamed: bool) -> Json:
-        calls = list(map(_call, output.calls))
+        calls = [] if streamed else [call.as_json() for call in self._calls[choice]]
         fields = {
             "content": output.text,
             "reasoning_content": output.reasoning,
             "tool_calls": calls,
         }
         given = {name: value for name, value in fields.items() if value}
-        if not streamed:
-            return {"message": {"role": "assistant", "content": None if calls else ""} | given}
-        for call in calls:
-            call["index"] = self._calls_sent[choice]
-            self._calls_sent[choice] += 1
-        return {"delta": given}
+        if streamed:
+            return {"delta": given}
+        return {"message": {"role": "assistant", "content": None if calls else ""} | given}
 
     def logprobs(self, choice: int, entries: Sequence[Logprob]) -> Json:
         return {
@@ -154,11 +230,6 @@ class ChatCompletion(Completion):
                 for entry in entries
             ]
         }
-
-
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 def _logprob_entry(piece: bytes, logprob: float | None) -> Json:

@@ -7,17 +7,20 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from inference.core.failures import Failure, FailureKind
 from inference.core.outputs import (
+    ArgumentsDelta,
     ChoiceFinished,
     Event,
     FinishReason,
     ReasoningDelta,
     TextDelta,
-    ToolCallDelta,
+    ToolCallFinished,
+    ToolCallStarted,
     Usage,
 )
 from inference.core.request import Chat, Request, ToolCall
 from node.api.common.body import Json
 from node.api.common.content import message_of
+from node.api.common.custom_tools import InputDecoder
 from node.api.common.exchange import Exchange, sse_event
 from node.api.common.fields import thinking_arguments, validate_tool_choice
 from node.api.openai.response_store import ResponseStore
@@ -26,6 +29,8 @@ from node.api.openai.responses_body import Item, ResponseBody, as_items, flatten
 # The fields of the request that a response repeats.
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
 _ECHOED |= {"previous_response_id", "store", "temperature", "top_p"}
+# The types of call item, and the field of each that holds what the model wrote.
+_CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
 _OVERFLOW = FailureKind.CONTEXT_LENGTH_EXCEEDED
 
 
@@ -71,7 +76,8 @@ class Responses(Exchange):
             "text": data.get("text") or {"format": {"type": "text"}},
         }
         self._output: list[Json] = []
-        self._open_item: Json | None = None  # The message or reasoning item being written.
+        self._open_item: Json | None = None  # The item being written.
+        self._decoder: InputDecoder | None = None  # For the open call, if it is of a custom tool.
         self._written: list[str] = []
         self._sequence_numbers = itertools.count()
         self._finished = ChoiceFinished(0, FinishReason.STOP)
@@ -109,7 +115,13 @@ class Responses(Exchange):
         return self._frame("created", response=self._snapshot()) + self.keep_alive()
 
     def keep_alive(self) -> str:
-        return self._frame("in_progress", response=self._snapshot())
+        # openai-node replaces its copy of the response with this one, and adds later deltas to it.
+        response = self._snapshot()
+        if item := self._open_item:
+            field = _CALL_FIELDS.get(item["type"])
+            so_far = {field: "".join(self._written)} if field else {"content": [self._part()]}
+            response["output"] = [*self._output[:-1], item | so_far]
+        return self._frame("in_progress", response=response)
 
     def frames(self, event: Event) -> str:
         match event:
@@ -117,8 +129,12 @@ class Responses(Exchange):
                 return self._write("message", event.text)
             case ReasoningDelta():
                 return self._write("reasoning", event.text)
-            case ToolCallDelta():
-                return self._close() + self._call(event.call)
+            case ToolCallStarted():
+                return self._close() + self._start_call(event)
+            case ArgumentsDelta(_, text):
+                return self._write_call(self._decoder.feed(text) if self._decoder else text)
+            case ToolCallFinished():
+                return self._finish_call(event.call)
             case ChoiceFinished():
                 self._finished = event
                 empty = "" if self._output else self._write("message", "")
@@ -154,6 +170,11 @@ class Responses(Exchange):
         """Finish the open item, if there is one."""
         if not self._open_item:
             return ""
+        if (kind := self._open_item["type"]) in _CALL_FIELDS:  # The call broke off.
+            self._open_item |= {_CALL_FIELDS[kind]: "".join(self._written), "status": "incomplete"}
+            self._open_item = None
+            # Codex runs any call that is done, and half of a free text does not show the break.
+            return "" if self._decoder else self._done()
         part = self._part()
         frames = self._text_frame("done", text=part["text"])
         frames += self._part_frame("content_part.done", part=part)
@@ -167,30 +188,33 @@ class Responses(Exchange):
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
-    def _call(self, call: ToolCall) -> str:
-        """Add a complete tool call, under the name and namespace that the client gave the tool."""
+    def _start_call(self, call: ToolCallStarted) -> str:
+        """Open a tool call, under the name and namespace that the client gave the tool."""
         flat = self._tools.get(call.name)
-        kind, field, event_name = "function_call", "arguments", "function_call_arguments"
-        value = json.dumps(call.arguments, ensure_ascii=False)
-        if flat and flat.is_custom:
-            kind, field, event_name = "custom_tool_call", "input", "custom_tool_call_input"
-            value = str(call.arguments.get("input", value))
-        name = flat.name if flat else call.name
+        self._decoder = InputDecoder() if flat and flat.is_custom else None
+        kind = "custom_tool_call" if self._decoder else "function_call"
         item = {
             "id": self._store.new_id("fc"),
             "type": kind,
             "call_id": call.id,
-            "name": name,
-            field: "",
+            "name": flat.name if flat else call.name,
+            _CALL_FIELDS[kind]: "",
         }
         if flat and flat.namespace:
             item["namespace"] = flat.namespace
-        return (
-            self._add(item)
-            + self._item_frame(f"{event_name}.delta", delta=value)
-            + self._item_frame(f"{event_name}.done", name=name, **{field: value})
-            + self._done(status="completed", **{field: value})
-        )
+        self._open_item, self._written = item, []
+        return self._add(item)
+
+    def _write_call(self, text: str) -> str:
+        self._written.append(text)
+        return self._call_frame("delta", delta=text) if text else ""
+
+    def _finish_call(self, call: ToolCall) -> str:
+        frames = self._write_call(self._decoder.finish(call) if self._decoder else "")
+        item, self._open_item = self._output[-1], None
+        written = {_CALL_FIELDS[item["type"]]: "".join(self._written)}
+        frames += self._call_frame("done", name=item["name"], **written)
+        return frames + self._done(status="completed", **written)
 
     def _end(self, usage: Usage) -> str:
         """Complete the response, and store it unless the client declined."""
@@ -226,6 +250,10 @@ class Responses(Exchange):
         if self._output[-1]["type"] == "reasoning":
             return self._part_frame(f"reasoning_text.{stage}", **fields)
         return self._part_frame(f"output_text.{stage}", logprobs=[], **fields)
+
+    def _call_frame(self, stage: str, **fields: object) -> str:
+        kind = self._output[-1]["type"]
+        return self._item_frame(f"{kind}_{_CALL_FIELDS[kind]}.{stage}", **fields)
 
     def _part_frame(self, kind: str, /, **fields: object) -> str:
         return self._item_frame(kind, content_index=0, **fields)

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from inference.core.request import Message, Tool, ToolCall
 from node.api.common.body import Body, Json
 from node.api.common.content import Content, Result, message_of
+from node.api.common.custom_tools import custom_tool
 from node.api.common.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -18,9 +19,6 @@ from node.api.common.fields import (
     TemplateArguments,
 )
 from node.api.openai.output_options import AUTO, Choice, Effort, Format
-
-# A custom tool takes free text. The model sees it as a function with these parameters.
-_FREE_TEXT = {"properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class Item(Body):
@@ -117,9 +115,7 @@ def flatten_tools(tools: Sequence[ResponseTool], namespace: str = "") -> Iterato
         elif given.type == "function" and given.name:
             yield FlatTool(tool, given.name, namespace, is_custom=False)
         elif given.type == "custom" and given.name:
-            syntax = given.format.get("definition")
-            hint = f"\nThe input follows this grammar:\n{syntax}" if syntax else ""
-            tool = Tool(tool.name, tool.description + hint, _FREE_TEXT)
+            tool = custom_tool(tool.name, tool.description, given.format)
             yield FlatTool(tool, given.name, namespace, is_custom=True)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from inference.core.failures import Failure
-from inference.core.outputs import EngineOutput, ToolCallDelta
-from inference.core.request import Chat, Message, Request, Tool, ToolCall, ToolChoice
+from inference.core.outputs import EngineOutput, ToolCallFinished
+from inference.core.request import Chat, Message, Request, Tool, ToolChoice
 from inference.processing.input_processor import InputProcessor
 from inference.processing.model_card import card_from_configs, read_card
 from inference.processing.output_processor import OutputProcessor
 from inference.processing.reply_format import BARE_CALL, ReplyFormat
-from inference.processing.reply_parser import ReplyParser, ReplySection, initial_section
 from inference.scheduler.scheduler import SchedulerConfig
 from scripts.dev.checkpoints import END_TOKEN
 from scripts.dev.local_ring import local_ring
+from tests.support.replies import read_reply
 from tests.support.scripted_models import (
     CHANNELS,
     HARMONY,
@@ -35,19 +35,8 @@ TOOLS = (Tool("f", "", {"properties": {"n": {"type": "integer"}, "s": TEXT}}),)
 CALLED = ("f", {"n": 1})
 
 
-def parsed(reply_format, chunks, *, prompt="", truncated=False, **options):
-    """The reply as a list of content, (reasoning) in brackets, and calls as (name, arguments)."""
-    parser = ReplyParser(reply_format, initial_section(prompt, reply_format), TOOLS, **options)
-    pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish(
-        truncated=truncated
-    )
-    result = []
-    for section, run in groupby(pieces, lambda p: None if isinstance(p, ToolCall) else p[0]):
-        if section is None:
-            result += [(each.name, each.arguments) for each in run]
-        elif text := "".join(text for _, text in run):
-            result.append(f"({text})" if section is ReplySection.REASONING else text)
-    return result
+def parsed(reply_format, chunks, **options):
+    return read_reply(reply_format, chunks, TOOLS, **options)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +51,7 @@ def parsed(reply_format, chunks, *, prompt="", truncated=False, **options):
         (f"a\n{call('f', n=1)}\n{call('f', n=1)}\n", {}, ["a", CALLED, CALLED]),
         (call("f", s='"</tool_call>'), {}, [("f", {"s": '"</tool_call>'})]),
         (call("f", n=1).removesuffix("</tool_call>"), {}, [CALLED]),
-        (call("f", n=1).removesuffix("</tool_call>"), {"truncated": True}, []),
+        (call("f", n=1).removesuffix("</tool_call>"), {"truncated": True}, [("f", '{"n": 1')]),
         (call("f", n=1) + "<tool_", {"truncated": True}, [CALLED]),
         (f"<think>x {call('f', n=1)}", {}, ["(x)", CALLED]),
         ("<think>x <tool_call>y</think>a", {}, ["(x <tool_call>y)", "a"]),
@@ -110,9 +99,21 @@ def reply_format_of(backend, tmp_path_factory):
         ),
         (deepseek("SEP"), deepseek('ALLONEfSEP{"n": 1}END')),
         (deepseek("SEP"), deepseek('ALLONEfunctionSEPf\n```json\n{"n": 1}\n```END')),
+        ("<|tool_call|>", '<|tool_call|>[{"name": "f", "arguments": {"n": 1}}]'),
         (HARMONY, '<|channel|>commentary to=functions.f json<|message|>{"n": 1}<|call|>'),
     ],
-    ids=["qwen3-coder", "glm", "mistral", "pythonic", "llama", "cohere", "v3.1", "v3", "harmony"],
+    ids=[
+        "qwen3-coder",
+        "glm",
+        "mistral",
+        "pythonic",
+        "llama",
+        "cohere",
+        "v3.1",
+        "v3",
+        "granite",
+        "harmony",
+    ],
 )
 def test_each_family_of_calls_as_written_and_as_forced(reply_format_of, template, text):
     reply_format = reply_format_of(template)
@@ -129,17 +130,20 @@ def test_json_that_is_no_bare_call_stays_content():
 
 
 PIECES = [*TAGS, *CHANNELS, call("f", n=1), "analysis", "to=f", "<", "</t", " ", "\n", "a", '{"']
+PIECES += ['{"name": "f", "arguments": {"s": "', '"}}', "\\", "[", "]", "```", "1", ","]
+PIECES += ["<function=f>", "</function>", "<parameter=s>", "<parameter=n>", "</parameter>"]
 FORMATS = [
     ReplyFormat(),
     ReplyFormat().as_harmony(),
+    ReplyFormat(call_start=BARE_CALL, call_end=""),
     ReplyFormat(call_end="", ignored_markers=("<|end|>",)),
 ]
 
 
-@pytest.mark.parametrize("reply_format", FORMATS, ids=["tags", "harmony", "no end marker"])
+@pytest.mark.parametrize("reply_format", FORMATS, ids=["tags", "harmony", "bare", "no end marker"])
 @given(
     text=st.lists(st.sampled_from(PIECES), max_size=14).map("".join),
-    breaks=st.lists(st.integers(0, 120)).map(sorted),
+    breaks=st.lists(st.integers(0, 200)).map(sorted),
     prompt=st.sampled_from(["", "<think>"]),
     truncated=st.booleans(),
 )
@@ -188,14 +192,15 @@ def test_a_grammar_survives_replay_and_fails_alone(backend, tiny, bounds):
         async with local_ring(backend, tiny, bounds, SchedulerConfig()) as ring:
             whole = await ring.reply(engine_request)
             output_processor = OutputProcessor(0, engine_request, request, processor.tokenizer)
-            assert output_processor.feed(EngineOutput(tokens=tuple(whole[:50]))) == []
+            early = output_processor.feed(EngineOutput(tokens=tuple(whole[:50])))
+            assert not any(isinstance(event, ToolCallFinished) for event in early)
             broken = replace(engine_request, grammar='start: "ab" <[999]>')
             resumed, failed = await asyncio.gather(
                 *map(ring.reply, (output_processor.engine_request(), broken))
             )
         assert [token.id for token in resumed] == [token.id for token in whole[50:]]
-        called, finished = output_processor.feed(EngineOutput(tokens=tuple(resumed)))
-        assert isinstance(called, ToolCallDelta) and finished.finish == "tool_calls"
+        *_, called, finished = output_processor.feed(EngineOutput(tokens=tuple(resumed)))
+        assert isinstance(called, ToolCallFinished) and finished.finish == "tool_calls"
         assert len(called.call.arguments["s"]) <= 12
         with pytest.raises(Failure, match="schema"):
             OutputProcessor(0, broken, request, processor.tokenizer).feed(

@@ -2,16 +2,27 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from inference.core.failures import Failure, FailureKind
-from inference.core.outputs import ChoiceFinished, FinishReason, TextDelta, Usage
+from inference.core.outputs import (
+    ArgumentsDelta,
+    ChoiceFinished,
+    FinishReason,
+    TextDelta,
+    ToolCallFinished,
+    ToolCallStarted,
+    Usage,
+)
+from inference.core.request import ToolCall
 from node.api.anthropic.messages import Messages
 from node.api.common import streaming
 from node.api.common.body import MAX_VALUES
+from node.api.common.exchange import without_broken_calls
 from node.api.common.http import read_json
 from node.api.common.uploads import LARGE_BODIES
 from node.api.errors import errors_as_json
@@ -133,3 +144,73 @@ def test_a_response_too_large_to_store_says_so_and_evicts_nothing():
     assert list(map(json.loads, store.find(Lookup("get", (small["id"],))))) == [small]
     with pytest.raises(Failure, match=large["id"]):
         store.find(Lookup("get", (large["id"],)))
+
+
+ARGUMENTS = ["{", '"inp', 'ut": "a\\n', '\\"b\\""', "}"]
+CALL = [ToolCallStarted(0, "call_1", "f"), *(ArgumentsDelta(0, text) for text in ARGUMENTS)]
+WHOLE = [*CALL, ToolCallFinished(0, ToolCall("call_1", "f", {"input": 'a\n"b"'}))]
+# By dialect: its route and tools, the path of a delta's text, and that of the text in a reply.
+CALLS = {
+    "chat": (
+        "/v1/chat/completions",
+        [{"function": {"name": "f"}}],
+        "choices.0.delta.tool_calls.0.function.arguments",
+        "choices.0.message.tool_calls.0.function.arguments",
+    ),
+    "chat, custom": (
+        "/v1/chat/completions",
+        [{"type": "custom", "custom": {"name": "f"}}],
+        "choices.0.delta.tool_calls.0.custom.input",
+        "choices.0.message.tool_calls.0.custom.input",
+    ),
+    "responses": ("/v1/responses", [{"name": "f"}], "delta", "output.0.arguments"),
+    "responses, custom": (
+        "/v1/responses",
+        [{"type": "custom", "name": "f"}],
+        "delta",
+        "output.0.input",
+    ),
+    "messages": ("/v1/messages", [{"name": "f"}], "delta.partial_json", "content.0.input"),
+}
+
+
+def at(path, value):
+    with suppress(LookupError, TypeError):
+        for step in path.split("."):
+            value = value[int(step) if step.isdigit() else step]
+        return value
+
+
+def data_of(frames):
+    return [json.loads(line[6:]) for line in frames.splitlines() if line.startswith("data: {")]
+
+
+@pytest.mark.parametrize("dialect", CALLS)
+def test_arguments_stream_and_a_cut_call_is_not_whole(dialect):
+    route, tools, in_delta, in_reply = CALLS[dialect]
+
+    def both_ways(events, finish):
+        events = [*events, ChoiceFinished(0, finish), Usage(1, 1, 0, 0, 0)]
+        streamed, whole = (DIALECTS[route][0](BODY | {"tools": tools}) for _ in range(2))
+        frames = data_of("".join(map(streamed.frames, events)))
+        return frames, at(in_reply, whole.full_reply(without_broken_calls(events)))
+
+    frames, whole = both_ways(WHOLE, FinishReason.CALLS)
+    deltas = list(filter(None, (at(in_delta, frame) for frame in frames)))
+    assert deltas == (["a\n", '"b"'] if "custom" in dialect else ARGUMENTS)
+    assert "".join(deltas) == (json.dumps(whole) if dialect == "messages" else whole)
+    frames, whole = both_ways(CALL[:-1], FinishReason.LENGTH)
+    assert whole is None and "completed" not in json.dumps(frames)
+    assert {"length", "max_tokens", "max_output_tokens"} & set(json.dumps(frames).split('"'))
+    is_done = any(frame.get("type") == "response.output_item.done" for frame in frames)
+    assert is_done == (dialect == "responses")  # Whose arguments are not JSON.
+
+
+def test_a_keep_alive_carries_the_open_item_as_far_as_it_is_written():
+    exchange = DIALECTS["/v1/responses"][0](BODY)
+    for events, path, expected in (
+        ([TextDelta(0, "He"), TextDelta(0, "llo")], "0.content.0.text", "Hello"),
+        (CALL[:3], "1.arguments", '{"inp'),
+    ):
+        assert all(map(exchange.frames, events))
+        assert at(f"response.output.{path}", *data_of(exchange.keep_alive())) == expected
