@@ -1,5 +1,7 @@
 """The one error that users see, whichever node raised it, and what may be done about each kind."""
 
+import errno
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 from http import HTTPStatus
@@ -89,6 +91,11 @@ class FailureKind(IntEnum):
         return self.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.INTERNAL_SERVER_ERROR)
 
     @property
+    def is_disk_fault(self) -> bool:
+        """Whether one node's disk is full or failing, so that another node may do the work."""
+        return self in (self.INSUFFICIENT_DISK, self.DISK_ERROR)
+
+    @property
     def needs_more_memory(self) -> bool:
         """Whether the sequence outgrew its pipeline, so that a roomier placement may serve it."""
         return self in (self.OUT_OF_MEMORY, self.CONTEXT_LENGTH_EXCEEDED)
@@ -107,6 +114,7 @@ class Failure(Exception):
     kind: FailureKind
     message: str  # Names the cause and the remedy.
     param: str | None = None  # The request's field that is at fault.
+    node: str | None = None  # The id of the node that could not load its stage.
 
     @property
     def code(self) -> str | None:
@@ -117,11 +125,44 @@ class Failure(Exception):
         return self.message
 
 
+# MLX and the libraries written in Rust have no exception types for these, only their words.
+_NATIVE_ERRORS = {
+    r"bad_alloc|malloc|out of memory|insufficient memory|resource limit": FailureKind.OUT_OF_MEMORY,
+    r"\[read\] Unable to read|os error (?!2\))\d+": FailureKind.DISK_ERROR,
+    r"timed out|GPU Timeout": FailureKind.UNAVAILABLE,
+}
+_MISSING_FILE = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)  # That is the model's fault.
+
+
 def as_failure(error: BaseException) -> Failure:
-    """Any other exception is a fault of ours, and becomes a 500."""
+    """Any other exception is a 503 if it is transient, and otherwise a fault of ours, a 500."""
     if isinstance(error, Failure):
         return error
-    return Failure(FailureKind.INTERNAL, f"{type(error).__name__}: {error}")
+    kind = transient_kind(error) or FailureKind.INTERNAL
+    return Failure(kind, f"{type(error).__name__}: {error}")
+
+
+def transient_kind(error: BaseException) -> FailureKind | None:
+    """The kind of an error that memory, a disk or a timeout caused. None for any other."""
+    if isinstance(error, Failure):
+        return None if error.kind.is_remembered else error.kind
+    if isinstance(error, MemoryError):
+        return FailureKind.OUT_OF_MEMORY
+    if isinstance(error, TimeoutError | ConnectionError):
+        return FailureKind.UNAVAILABLE
+    if isinstance(error, OSError) and error.errno not in _MISSING_FILE:
+        is_memory = error.errno == errno.ENOMEM
+        return FailureKind.OUT_OF_MEMORY if is_memory else FailureKind.DISK_ERROR
+    is_native = isinstance(error, RuntimeError | OSError) or type(error) is Exception
+    if is_native and (kind := native_error_kind(str(error))):
+        return kind
+    return transient_kind(error.__cause__) if error.__cause__ else None
+
+
+def native_error_kind(text: str) -> FailureKind | None:
+    """Like `transient_kind`, for the text of an error from MLX or another native library."""
+    found = (kind for words, kind in _NATIVE_ERRORS.items() if re.search(words, text, re.I))
+    return next(found, None)
 
 
 def too_long(tokens: int, longest: int) -> Failure:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses typing's.
 
 # In some models an image's tokens attend to each other both ways, so they must share a step.
 # Those models' images all have fewer tokens than this. A longer image may be cut into chunks.

@@ -1,6 +1,5 @@
 """Pure health checks: which nodes can work together, and when one is in trouble."""
 
-import re
 from collections.abc import Collection, Mapping
 
 STUCK_SECONDS = 300.0
@@ -18,12 +17,6 @@ def mutually_connected(reaches: Mapping[str, Collection[str]], own: str) -> list
         if all(node in reaches[other] and other in reaches[node] for other in chosen):
             chosen.append(node)
     return chosen
-
-
-def is_allocation_failure(message: str) -> bool:
-    """Whether an error's text means out of memory. MLX has no exception type for that."""
-    words = r"MemoryError|bad_alloc|malloc|out of memory|insufficient memory|resource limit"
-    return bool(re.search(words, message, re.IGNORECASE))
 
 
 class Watchdog:

@@ -48,6 +48,24 @@ class PipelineStatus:
     ttl: float | None = None
     loading_seconds: float = 0.0
     stats: EngineStats = field(default_factory=EngineStats)
+    ready_since: float | None = None  # Unix time on the head.
+
+
+@dataclass(frozen=True)
+class MemoryClaim:
+    """The memory that a queued load will lease, and the pipelines that must end first."""
+
+    sizes: dict[str, int] = field(default_factory=dict)  # By node.
+    victims: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class QueuedLoad:
+    """A model whose requests wait for memory. The lowest ticket in the cluster goes first."""
+
+    model: str
+    ticket: int
+    claim: MemoryClaim
 
 
 @dataclass(frozen=True)
@@ -84,6 +102,7 @@ class NodeState:
     used: int = 0  # The part of the budget that is leased, prefix caches included.
     leases: tuple[Lease, ...] = ()
     placements: tuple[PipelineStatus, ...] = ()  # The pipelines of which it is the head.
+    queued_loads: tuple[QueuedLoad, ...] = ()  # Of the models that it places.
     memory: MemoryUse = field(default_factory=MemoryUse)
     sequences: int = 0  # How many have a KV cache on this node.
     rtt_ms: dict[str, float] = field(default_factory=dict)  # By peer.

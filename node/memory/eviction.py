@@ -17,6 +17,9 @@ MAX_CONTEXT_TOKENS = 2**31  # The upper bound of the search for the longest cont
 
 # A new pipeline stays at least this long, so that the request that loaded it can arrive.
 GRACE_SECONDS = 1.0
+# An idle pipeline stays this long, since a client's next request often follows its last at once.
+LINGER_SECONDS = 0.25
+MIN_TURN_SECONDS, MAX_TURN_SECONDS = 2.0, 60.0
 # A placer that marked a pipeline for eviction and then went silent is ignored after this long.
 EVICTION_HOLD_SECONDS = 15.0
 
@@ -30,6 +33,16 @@ class LoadedModel:
     sizes: BytesByNode
     idle_since: float | None  # Unix time. None while it is loading or busy.
     pinned: bool = False
+    ready_since: float | None = None  # Unix time. None while it is loading.
+    is_draining: bool = False
+
+
+def turn_seconds(load_seconds: float) -> float:
+    """How long a new pipeline takes requests, even if another model waits for its memory.
+
+    It is twice the time of its load, so that models which take turns do not spend them loading.
+    """
+    return min(max(2 * load_seconds, MIN_TURN_SECONDS), MAX_TURN_SECONDS)
 
 
 def after_evicting(free: BytesByNode, loaded_models: Iterable[LoadedModel]) -> dict[str, int]:
@@ -84,8 +97,9 @@ class UsageTracker:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.idle_since: float | None = None  # Unix time, for peers. None while loading or busy.
+        self.ready_since: float | None = None  # Unix time at which it was first idle.
         self._on_change = on_change
-        self._requests = 0
+        self.requests = 0  # Running or queued.
         self._marked_until = 0.0
         self._idle, self._was_used = asyncio.Event(), asyncio.Event()
         self._eviction_cancelled = asyncio.Event()
@@ -108,8 +122,9 @@ class UsageTracker:
 
     def restart_idle_timer(self) -> None:
         """Count idleness from now, unless a request is running."""
-        if not self._requests:
+        if not self.requests:
             self.idle_since, self._idle_from = time.time(), self._clock()
+            self.ready_since = self.ready_since or self.idle_since
             self._idle.set()
             self._on_change()
 
@@ -118,16 +133,16 @@ class UsageTracker:
         """Count a request as running. It first waits out any eviction mark."""
         while self.is_marked:
             await within(self._marked_until - self._clock(), self._eviction_cancelled.wait())
-        self._requests += 1
+        self.requests += 1
         self._was_used.set()
-        if self._requests == 1:
+        if self.requests == 1:
             self.idle_since = None
             self._idle.clear()
             self._on_change()
         try:
             yield
         finally:
-            self._requests -= 1
+            self.requests -= 1
             self.restart_idle_timer()
 
     async def until_idle(self) -> None:
@@ -136,7 +151,10 @@ class UsageTracker:
     async def mark_for_eviction(self) -> None:
         """Mark the pipeline, or raise LEASE_REFUSED if it is busy or marked already."""
         await within(GRACE_SECONDS - self.idle_seconds, self._was_used.wait())
-        if self.idle_since is None or self.is_marked:
+        idle_from = self._idle_from
+        if self.idle_since is not None and self.idle_seconds < LINGER_SECONDS:
+            await asyncio.sleep(LINGER_SECONDS - self.idle_seconds)
+        if self.idle_since is None or self._idle_from != idle_from or self.is_marked:
             raise lease_refused("A model that was to make room is busy.")
         self._marked_until = self._clock() + EVICTION_HOLD_SECONDS
         self._eviction_cancelled.clear()

@@ -12,7 +12,7 @@ from inference.core.footprint import KV_BITS, KvBits, MemoryDemand
 from inference.core.spec import PipelineSpec
 from inference.scheduler.memory import Shortage
 from node.cluster import messages
-from node.cluster.messages import Phase, PrefixLease, Reserve
+from node.cluster.messages import Phase, PrefixLease, QueuedLoad, Reserve
 from node.cluster.methods import Method, ReplyT
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
@@ -59,10 +59,20 @@ class MemoryPool:
                 sizes.get(placement.spec.id, {}),
                 placement.idle_since if placement.phase is Phase.READY else None,
                 self.is_pinned(placement.spec.model),
+                placement.ready_since,
+                placement.phase is Phase.DRAINING,
             )
             for placement in self.view.placements()
             if placement.spec.model != excluding
         ]
+
+    def queued_loads(self) -> list[QueuedLoad]:
+        """The loads that wait for memory, on all nodes."""
+        return [load for node in self.view.nodes.values() for load in node.queued_loads]
+
+    def is_claimed(self, pipeline: str) -> bool:
+        """Whether a queued load waits for the pipeline's memory."""
+        return any(pipeline in load.claim.victims for load in self.queued_loads())
 
     def is_pinned(self, model: str) -> bool:
         return bool(self._settings.of(model).pin)

@@ -2,6 +2,8 @@
 
 - placer: `Placer`, which finds a model's pipeline or has one planned, leased and started
 - planner: gathers the cluster's state for the policy, and turns its plan into a `PipelineSpec`
+- starter: leases a plan's memory and starts its head, planning around nodes that cannot load
+- load_queue: the loads that wait for busy models to make room
 - policy/: the decisions, as pure functions
 - profiler: measures each device's speed and each link's bandwidth
 - tensor_mode, thunderbolt: gather what planning a tensor-parallel group needs

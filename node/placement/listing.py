@@ -17,7 +17,6 @@ from node.memory.pool import MemoryPool
 from node.models.registry import ModelRegistry
 from node.models.resolver import DraftResolver
 from node.placement.planner import Planner
-from node.placement.policy.faults import reclassified
 from node.placement.policy.report import PlanReport, report_plan, servable_context
 from node.placement.profiler import Profiler
 
@@ -217,7 +216,7 @@ class ModelListing:
         try:
             await self._registry.describe(model)
         except Failure as failure:
-            if reclassified(failure, model).kind.status != 400:
+            if failure.kind.status != 400:
                 raise
             return replace(failure)
         return None

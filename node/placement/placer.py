@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from cachetools import TTLCache
 
-from inference.core.concurrency import together, within
+from inference.core.concurrency import race, together
 from inference.core.failures import Failure, FailureKind, as_failure, pipeline_gone
 from inference.core.spec import Mode, PipelineSpec
+from inference.scheduler.scheduler import MAX_WAITING
 from node.base.tasks import SingleFlight
 from node.cluster import messages
 from node.cluster.messages import Phase, PipelineStatus, PlaceModel, SetTtl, Unload
@@ -21,21 +23,15 @@ from node.memory.pool import MemoryPool
 from node.models.catalog import notice_loss
 from node.models.registry import ModelInfo, ModelRegistry
 from node.models.resolver import DraftResolver
+from node.placement.load_queue import LoadQueue, MustWait
 from node.placement.planner import Planner, Proposal
-from node.placement.policy.faults import (
-    may_be_the_models_fault,
-    may_load_elsewhere,
-    reclassified,
-    without_nodes,
-)
 from node.placement.policy.plans import placer_of
-from node.workers.stages import release_everywhere
+from node.placement.starter import PipelineStarter
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 5
 RETRY_SECONDS = 0.2
-STAGE_REPORT_SECONDS = 1.0  # How long the stages of a failed load have to say which one failed.
 FAILURES_REMEMBERED = 256
 FAILURE_TTL_SECONDS = 60.0  # A passing fault can look like the model's, so none is kept for good.
 
@@ -44,8 +40,9 @@ class Placer:
     """Returns a ready pipeline for a model, by asking the node that places that model.
 
     On that node it has the model planned, leases the memory and starts the head, one placement at a
-    time for each model. A load that fails through the model's own fault is not repeated for
-    FAILURE_TTL_SECONDS, unless its files or its draft settings change.
+    time for each model. A load that busy models keep out waits in the `LoadQueue`. One that fails
+    through the model's own fault is not repeated for FAILURE_TTL_SECONDS, unless its files or its
+    draft settings change.
     """
 
     def __init__(
@@ -53,6 +50,8 @@ class Placer:
     ) -> None:
         self._pool, self._view, self._rpc = pool, pool.view, pool.rpc
         self._registry, self._drafts, self._planner = registry, drafts, planner
+        self._queue = LoadQueue(pool)
+        self._starter = PipelineStarter(pool, planner, self._queue)
         self._placing = SingleFlight[PipelineSpec]()
         # By model: the `_load_stamp` at which its load failed, and the failure.
         self._failures: TTLCache[str, tuple[str, Failure]] = TTLCache(
@@ -107,14 +106,14 @@ class Placer:
             attempt += 1
 
     async def _ask_placer(self, request: PlaceModel) -> PipelineSpec:
-        """Ask the model's placer, or the next in rank if a disk has no room for the manifest."""
+        """Ask the model's placer, or the next in rank if its disk cannot hold the manifest."""
         nodes = self._possible_placers(request.model)
         while True:
             nodes.remove(placer := placer_of(request.model, nodes))
             try:
                 return await self._rpc.call(placer, messages.PLACE, request)
             except Failure as failure:
-                if failure.kind is not FailureKind.INSUFFICIENT_DISK or not nodes:
+                if not failure.kind.is_disk_fault or failure.node or not nodes:
                     raise
 
     async def unload(self, model: str, *, force: bool = False) -> bool:
@@ -160,27 +159,56 @@ class Placer:
 
         That placement may be for another mode or prompt, in which case this request tries again.
         """
-        own_attempts = 0
+        model, own_attempts = request.model, 0
 
         def place() -> Coroutine[Any, Any, PipelineSpec]:
             nonlocal own_attempts
             own_attempts += 1
-            return self._place_unless_known_to_fail(request)
+            return self._place_in_turn(request)
 
-        while True:
-            self._waiting[request.model] += 1
-            try:
-                spec = await self._placing.run(request.model, place)
-            except Failure as failure:
-                if own_attempts or failure.param not in ("mode", "prompt"):
-                    raise
-            else:
+        async def until_satisfied() -> PipelineSpec:
+            while True:
+                try:
+                    spec = await self._placing.run(model, place)
+                except MustWait:
+                    continue  # It had joined a move, which does not queue.
+                except Failure as failure:
+                    if own_attempts or failure.param not in ("mode", "prompt"):
+                        raise
+                    continue
                 if self._satisfies(request, spec) or (own_attempts > 1 and request.accepts(spec)):
                     return spec
-            finally:
-                self._waiting -= Counter([request.model])
 
-    async def _place_unless_known_to_fail(self, request: PlaceModel) -> PipelineSpec:
+        if self._waiting[model] >= MAX_WAITING:
+            message = f"{MAX_WAITING} requests are waiting for this model. Ask again shortly."
+            raise Failure(FailureKind.QUEUE_FULL, message)
+        self._waiting[model] += 1
+        try:
+            return await race(until_satisfied(), self._queue.time_out(model))
+        finally:
+            self._waiting -= Counter([model])
+            if not self._waiting[model]:
+                self._queue.leave(model)
+
+    async def _place_in_turn(self, request: PlaceModel) -> PipelineSpec:
+        """Place a model, queueing for as long as the memory is busy and a caller waits."""
+        model, unable = request.model, dict[str, Failure]()
+        try:
+            while True:
+                obstacles = self._queue.obstacles(model)
+                try:
+                    return await self._place_unless_known_to_fail(request, unable)
+                except MustWait as reason:
+                    self._require_a_caller(model)
+                    self._queue.join(model, reason)
+                await self._queue.wait(model, obstacles)
+                self._require_a_caller(model)
+        finally:
+            self._queue.leave(model)
+
+    async def _place_unless_known_to_fail(
+        self, request: PlaceModel, unable: dict[str, Failure]
+    ) -> PipelineSpec:
         if (existing := await self._existing_pipeline(request.model)) and self._satisfies(
             request, existing
         ):
@@ -191,19 +219,19 @@ class Placer:
             raise replace(failed[1])
         self._failures.pop(request.model, None)
         try:
-            return await self._place(request)
+            return await self._place(request, unable)
         except Exception as error:
             if not isinstance(error, Failure):
                 log.exception("Placing %r failed", request.model)
-            failure = reclassified(as_failure(error), request.model)
+            failure = as_failure(error)
             # Remember only the model's own faults: not a lack of memory, or a lost peer.
             caused_by_request = request.required_mode or failure.param == "prompt"
             if failure.kind.is_remembered and not caused_by_request:
                 self._failures[request.model] = stamp, replace(failure)
             raise replace(failure) from error
 
-    async def _place(self, request: PlaceModel) -> PipelineSpec:
-        """Plan and start a pipeline in place of any other."""
+    async def _place(self, request: PlaceModel, unable: dict[str, Failure]) -> PipelineSpec:
+        """Plan and start a pipeline in place of any other, without the nodes that are `unable`."""
         info = await self._describe(request.model)
         # Look again, since describing the model may have taken long.
         existing = await self._existing_pipeline(request.model)
@@ -212,17 +240,18 @@ class Placer:
         if existing:
             request = replace(request, min_nodes=request.min_nodes or existing.min_nodes)
             request = replace(request, mode=request.mode or existing.asked_mode)
-        proposal = await self._planner.propose(request, info, is_a_move=bool(existing))
+        proposal = await self._starter.propose(request, info, unable, is_a_move=bool(existing))
         old = self._view.serving(request.model)
         self._require_a_caller(request.model)
         # The old pipeline ends only after planning, so that a refusal leaves it loaded.
         if existing and not self._is_acceptable(request, existing):
             await self.unload(request.model)  # Its replies finish on the weights that began them.
-            spec = await self._place(request)  # Draining may take long, so plan again.
+            spec = await self._place(request, unable)  # Draining takes long, so plan again.
         else:
             if existing:
                 await self._rpc.call(existing.head, messages.HAND_OVER, existing.id)
-            spec = await self._start_or_replan(request, info, proposal)
+            check = partial(self._require_a_caller, request.model)
+            spec = await self._starter.start_or_replan(request, info, proposal, unable, check)
         await self._carry_ttl(old)
         return spec
 
@@ -230,42 +259,6 @@ class Placer:
         """Give up a placement whose callers have all hung up, as it could undo an unload."""
         if not self._waiting[model]:
             raise pipeline_gone()  # A caller that joins at this instant retries.
-
-    async def _start_or_replan(
-        self, request: PlaceModel, info: ModelInfo, proposal: Proposal
-    ) -> PipelineSpec:
-        """Start `proposal`, or else a plan without the nodes that cannot load their stages.
-
-        If a tensor group fails, the layers are split instead.
-        """
-        unable: dict[str, Failure] = {}  # By node.
-        while True:
-            spec, failed = proposal.spec, dict[str, Failure]()
-            try:
-                return await self._start(spec, proposal.victims, failed)
-            except Failure as failure:
-                if failure.kind in (FailureKind.MODEL_UNLOADED, FailureKind.LEASE_REFUSED):
-                    raise
-                if spec.group and not request.required_mode:
-                    log.warning(
-                        "%r will be a pipeline, since its group failed: %s", spec.model, failure
-                    )
-                elif failed:
-                    unable |= failed
-                    # Each further try might evict other models, for a load that cannot succeed.
-                    if sum(map(may_be_the_models_fault, unable.values())) > 1:
-                        raise
-                    log.warning("Planning %r without a node: %s", spec.model, failure)
-                else:
-                    raise
-            request = replace(request, mode="pipeline")
-            try:
-                proposal = await self._planner.propose(request, info, excluding=unable)
-            except Failure as refusal:
-                if not unable:
-                    raise
-                raise without_nodes(refusal, next(iter(unable.values()))) from refusal
-            self._require_a_caller(request.model)
 
     async def _carry_ttl(self, old: PipelineStatus | None) -> None:
         """Give the TTL of `old` to the pipeline that has replaced it."""
@@ -287,60 +280,23 @@ class Placer:
         info = await self._describe(old.model)
         if not (spec := await self._planner.improve(old, info)):
             return old
-        return await self._start(spec, [LoadedModel(old.id, old.model, {}, None)], {})
-
-    async def _start(
-        self, spec: PipelineSpec, victims: list[LoadedModel], failed: dict[str, Failure]
-    ) -> PipelineSpec:
-        """Lease each stage's memory, then evict `victims`, then have the head load the model.
-
-        Each node that cannot load its layers is added to `failed`, with a Failure that names it.
-        """
-
-        async def watch(node: str) -> None:
-            try:
-                await self._rpc.call(node, messages.LOAD, spec.id)
-            except Failure as failure:
-                if may_load_elsewhere(failure):
-                    message = f"On {self._view.name_of(node)!r}: {failure}"
-                    failed[node] = replace(failure, message=message)
-
-        sizes = {stage.node: stage.lease for stage in spec.stages}
-        try:
-            await self._pool.claim(messages.RESERVE, spec, sizes, victims)
-        except Failure:
-            await release_everywhere(self._view, self._rpc, spec)
-            raise
-        # The head's error does not say which stage failed, so each stage is asked too.
-        watching = [asyncio.create_task(watch(node)) for node in spec.nodes if not spec.group]
-        try:
-            await self._rpc.call(spec.head, messages.START, spec)
-        except Failure:
-            await within(STAGE_REPORT_SECONDS, together(*watching))
-            if failed:  # The head releases nothing if its own stage failed before it started.
-                await release_everywhere(self._view, self._rpc, spec)
-            raise
-        finally:
-            for task in watching:
-                task.cancel()
-        return spec
+        return await self._starter.start(Proposal(spec, [LoadedModel(old.id, old.model, {}, None)]))
 
     async def _existing_pipeline(self, model: str) -> PipelineSpec | None:
         """The pipeline that serves `model`, once it is ready. None if there is none."""
         view = self._view
         await view.membership.refresh()
-        # A pipeline on its way out must first give its memory back.
-        await view.until(lambda: view.serving(model) or not view.placements(model))
         if serving := view.serving(model):
             await self._rpc.call(serving.spec.head, messages.AWAIT_READY, serving.spec.id)
             return serving.spec
+        if view.placements(model):  # A pipeline on its way out must first give its memory back.
+            message = f"{model!r} is being unloaded, once its running requests have ended."
+            raise MustWait(FailureKind.MEMORY_IN_USE, message, "model")
         return None
 
 
 def _should_retry(failure: Failure, attempt: int, a_node_left: bool) -> bool:
     """Whether `failure` may come from an outdated view of the cluster, and attempts remain."""
-    if failure.kind is FailureKind.MEMORY_IN_USE:
-        return attempt == 1  # A model whose client has only just hung up still counts as busy.
     # The files that the cluster chose may have left with a node, and another copy may remain.
     lost_files = a_node_left and failure.kind is FailureKind.WEIGHTS_UNAVAILABLE
     return attempt < ATTEMPTS and (failure.kind.is_retryable or lost_files)

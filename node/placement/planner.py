@@ -15,8 +15,10 @@ from node.cluster.methods import Method
 from node.memory.eviction import LoadedModel
 from node.memory.pool import MemoryPool
 from node.models.registry import ModelInfo, ModelRegistry
+from node.placement.load_queue import MustWait
 from node.placement.policy.admission import ClusterMemory, PlacementProblem, choose_placement
 from node.placement.policy.plans import stage_bytes
+from node.placement.policy.queueing import ahead_of, choose_claim, without_claims
 from node.placement.policy.tensor_groups import GroupPlan, TensorGroupOptions
 from node.placement.profiler import Profiler
 from node.placement.tensor_mode import find_groups
@@ -66,6 +68,8 @@ class Planner:
     ) -> Proposal:
         """Plan `request` on the cluster as it is now. Raises a Failure if it does not fit.
 
+        That is a MustWait if it will fit once busy models have drained.
+
         `is_a_move` says that the model is loaded already. A move is refused unless it makes room
         for the prompt now, whereas a first load may wait for busy models to go idle. The nodes in
         `excluding` get no stage.
@@ -92,6 +96,9 @@ class Planner:
             admission = await asyncio.to_thread(choose_placement, problem)
         except Failure as failure:
             self._blame_absent_nodes(failure, profile, nodes.values())
+            is_busy = failure.kind is FailureKind.MEMORY_IN_USE
+            if is_busy and (claim := await asyncio.to_thread(choose_claim, problem)):
+                raise MustWait(failure.kind, failure.message, failure.param, claim=claim) from None
             raise
 
         plan = admission.plan
@@ -132,12 +139,14 @@ class Planner:
 
     def _memory_for(self, model: str, nodes: Mapping[str, NodeState]) -> ClusterMemory:
         free, when_idle = self._pool.available(model), self._pool.available_when_idle(model)
-        return ClusterMemory(
+        memory = ClusterMemory(
             free={node: free[node] for node in nodes},
             when_idle={node: when_idle[node] for node in nodes},
             budgets={node: state.budget for node, state in nodes.items()},
             loaded_models=self._pool.loaded_models(model),
         )
+        ahead = ahead_of(model, self._pool.queued_loads())
+        return without_claims(memory, (load.claim for load in ahead))
 
     def _blame_absent_nodes(
         self, failure: Failure, profile: ModelProfile, present: Iterable[NodeState]

@@ -1,7 +1,8 @@
 """Failover: replays a request on a new pipeline when its own is lost, or has become too small."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from inference.core.concurrency import within
@@ -10,6 +11,7 @@ from inference.core.spec import Mode, PipelineSpec
 from node.cluster.inventory import are_same_files
 from node.cluster.messages import Condition
 from node.memory.pool import MemoryPool
+from node.placement.load_queue import MAX_QUEUE_SECONDS
 from node.placement.placer import Placer
 
 T = TypeVar("T")
@@ -44,9 +46,15 @@ class Failover:
         prompt and reply so far. Every pipeline has the files of `fingerprint`, by default those of
         the first.
         """
+        with self.counted():
+            return await self._run(model, attempt, progress, fingerprint)
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        """Count a request in `in_flight`, for which a node that is leaving waits."""
         self.in_flight += 1
         try:
-            return await self._run(model, attempt, progress, fingerprint)
+            yield
         finally:
             self.in_flight -= 1
 
@@ -87,6 +95,7 @@ class Failover:
             mode = "pipeline" if spec.group and progress() == furthest else spec.asked_mode
             if progress() > furthest:  # Progress resets the deadline and the count of crashes.
                 furthest, deadline = progress(), clock() + RETURN_SECONDS
+                may_queue = MAX_QUEUE_SECONDS
                 # For each pipeline that has lost a node: its nodes that were healthy before.
                 suspects = dict[str, list[str]]()
             elif (elapsed := clock() - began) > RETRY_SECONDS:
@@ -97,7 +106,11 @@ class Failover:
             if await self._crashed_twice(suspects.values()):
                 message = f"Nodes were lost twice at the same point of this request. {loss}"
                 raise Failure(FailureKind.NODE_MISSING, f"{message} It is not tried again.")
+            began = clock()
             spec = await self._next_pipeline(spec, mode, progress(), loss, deadline)
+            if loss.kind is FailureKind.PIPELINE_LOST:  # It may have waited for its model's turn.
+                queued = min(may_queue, clock() - began)
+                deadline, may_queue = deadline + queued, may_queue - queued
 
     async def _larger_pipeline(
         self, old: PipelineSpec, tokens: int, shortage: Failure

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from inference.core.concurrency import Mailbox
-from inference.core.failures import as_failure, too_long
+from inference.core.failures import Failure, as_failure, too_long
 from inference.core.jobs import Job, JobResult
 from inference.core.outputs import Event, Usage
 from inference.core.request import Request
@@ -25,6 +25,7 @@ from node.models.registry import ModelRegistry
 from node.models.resolver import ModelResolver
 from node.placement.placer import Placer
 from node.serving.failover import Failover
+from node.serving.relay import OpenReply, Relay
 
 MAX_SEQUENCES_PER_REQUEST = MAX_RUNNING // 2  # Running at once, so that other requests get in.
 
@@ -75,10 +76,11 @@ class Reply:
         if self._started is None:
             ingress = self._ingress
             place = partial(ingress.placer.pipeline, self.model)
-            spec = await place(prompt=max(self._tokenized.prompt_lengths))
-            if not ingress.failover.has_files(spec, self._tokenized.fingerprint):
-                self._tokenized = await ingress.tokenize_for(spec, self._request)
+            with ingress.failover.counted():
                 spec = await place(prompt=max(self._tokenized.prompt_lengths))
+                if not ingress.failover.has_files(spec, self._tokenized.fingerprint):
+                    self._tokenized = await ingress.tokenize_for(spec, self._request)
+                    spec = await place(prompt=max(self._tokenized.prompt_lengths))
             if ingress.pool.is_too_small(spec, longest := max(self._tokenized.prompt_lengths)):
                 raise too_long(longest, ingress.pool.longest_possible_context(spec))
             self._started = time.perf_counter()
@@ -160,9 +162,21 @@ class Ingress:
         self.pool, self.rpc, self.placer = pool, pool.rpc, placer
         self.failover = Failover(pool, placer)
         self._registry, self._resolver = registry, resolver
+        self._relay = Relay(pool.view, pool.rpc, self._open_here, self.failover.counted)
 
-    async def open(self, request: Request) -> Reply:
-        """Validate and tokenize a request. Bad input is refused before any weights are loaded."""
+    async def open(self, request: Request) -> OpenReply:
+        """Validate and tokenize a request. Bad input is refused before any weights are loaded.
+
+        If this node's disk cannot hold the model's tokenizer, another node does the work.
+        """
+        try:
+            return await self._open_here(request)
+        except Failure as failure:
+            if failure.kind.is_disk_fault and (relayed := await self._relay.open(request)):
+                return relayed
+            raise
+
+    async def _open_here(self, request: Request) -> Reply:
         name, request = request.model, self._resolver.apply(request)
         model = self._resolver.resolve(request.model)
         if not (kind := await self._registry.kind(model)).generates:

@@ -65,7 +65,9 @@ class Services:
         """Announce that this node is leaving, let its requests end or move, and offload."""
 
         async def finish() -> None:
-            while self.stages.sequences or self.ingress.failover.in_flight:
+            while (
+                self.stages.sequences or self.pipelines.requests or self.ingress.failover.in_flight
+            ):
                 await asyncio.sleep(0.05)
 
         self.view.update(condition=Condition.LEAVING)

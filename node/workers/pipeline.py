@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inference.core.concurrency import race, together, within
 from inference.core.failures import (
     Failure,
     FailureKind,
     lease_refused,
+    native_error_kind,
     out_of_memory,
     pipeline_gone,
 )
@@ -35,7 +37,7 @@ from node.cluster.messages import (
     ShrinkPrefixCache,
     Unload,
 )
-from node.memory.eviction import UsageTracker
+from node.memory.eviction import LINGER_SECONDS, UsageTracker, turn_seconds
 from node.memory.pool import MemoryPool, PipelineAllocator
 from node.workers.stages import HeldStage, StageManager, logging_errors, release_everywhere
 from node.workers.tensor.group import GroupEngine, form_group
@@ -61,18 +63,20 @@ class Pipeline:
     """One pipeline on its head: loads the stages, runs the engine, and releases them at the end.
 
     It goes from LOADING to READY to DRAINING. It ends when it is unloaded, evicted or idle past its
-    ttl, when another pipeline of its model supersedes it, or when one of its nodes goes.
+    ttl, when another pipeline of its model supersedes it, when its turn is over and a queued model
+    needs its memory, or when one of its nodes goes.
     """
 
     def __init__(self, stage: HeldStage, host: PipelineHost) -> None:
         self.spec, self.phase = stage.spec, Phase.LOADING
-        self.usage = UsageTracker(lambda: host.publish(False))
+        self.usage = UsageTracker(lambda: host.publish(host.pool.is_claimed(stage.spec.id)))
         self._stage, self._host, self._view = stage, host, host.stages.view
         self._engine: Engine | GroupEngine | None = None
         self._ttl: float | None = None
         self._profile_ttl: float | None = None
         self._clock = asyncio.get_running_loop().time
-        self._started = self._clock()
+        self._started, self._turn_ends = self._clock(), math.inf
+        self._is_reading_weights = True
         self._ready, self._retiring = asyncio.Event(), asyncio.Event()
         self._life = Lifetime(
             lambda: race(self._run(), self._until_stage_ends(), self._retire()), self._clean_up
@@ -90,7 +94,16 @@ class Pipeline:
         loading = round(self._clock() - self._started, 1) if self.phase is Phase.LOADING else 0
         stats = self._engine.stats() if self._engine else EngineStats()
         idle_since, pinned = self.usage.idle_since, self._host.pool.is_pinned(self.spec.model)
-        return PipelineStatus(self.spec, self.phase, idle_since, pinned, self.ttl, loading, stats)
+        return PipelineStatus(
+            self.spec,
+            self.phase,
+            idle_since,
+            pinned,
+            self.ttl,
+            loading,
+            stats,
+            self.usage.ready_since,
+        )
 
     async def ready(self) -> None:
         await self._life.wait_for_event(self._ready)
@@ -169,7 +182,8 @@ class Pipeline:
 
     async def _run(self) -> None:
         rpc, spec = self._host.stages.rpc, self.spec
-        await together(*(rpc.call(node, messages.LOAD, spec.id) for node in spec.nodes))
+        await together(*map(self._load_stage, spec.nodes))
+        self._is_reading_weights = False
         loops = [self._run_engine(self._stage.shard)] if self._stage.shard else []
         if rank := self._stage.rank:
             allocator = PipelineAllocator(spec, self._host.pool)
@@ -177,6 +191,21 @@ class Pipeline:
             self._engine = await form_group(spec, rank, rpc, allocator, disk_tier)
             loops = [self._engine.run()]
         await together(*loops, self._become_ready())
+
+    async def _load_stage(self, node: str) -> None:
+        try:
+            await self._host.stages.rpc.call(node, messages.LOAD, self.spec.id)
+        except Failure as failure:
+            raise self._blaming(node, failure) from None
+
+    def _blaming(self, node: str, failure: Failure) -> Failure:
+        """The failure of a stage's load, with its node if another node might do better.
+
+        One might even with an unusable model, since a node can lack a package or a flag.
+        """
+        if failure.kind.is_loss or failure.kind is FailureKind.MODEL_CHANGED:
+            return failure
+        return replace(failure, message=f"On {self._view.name_of(node)!r}: {failure}", node=node)
 
     async def _run_engine(self, shard: StageShard) -> None:
         async def receive_from_ring() -> None:
@@ -209,9 +238,15 @@ class Pipeline:
         if self.spec.speculation.sparse_prefill:  # A draft model unfit for it must fail the load.
             await self._attention_scores((0, 1))
         if self._engine:
-            await self._engine.warm_up()
+            try:
+                await self._engine.warm_up()
+            except Failure as failure:  # A step's error goes round the ring as MLX's own words.
+                is_internal = failure.kind is FailureKind.INTERNAL
+                kind = native_error_kind(failure.message) if is_internal else None
+                raise replace(failure, kind=kind or failure.kind) from None
         if self.phase is Phase.LOADING:
             self._enter(Phase.READY)
+        self._turn_ends = self._clock() + turn_seconds(self._clock() - self._started)
         self.usage.restart_idle_timer()
         await view.membership.refresh()  # So that every node knows before any caller does.
         self.usage.restart_idle_timer()
@@ -241,7 +276,8 @@ class Pipeline:
         raise await self._life.wait_for_end()
 
     async def _until_stage_ends(self) -> None:
-        raise await self._stage.life.wait_for_end()
+        reason = await self._stage.life.wait_for_end()
+        raise self._blaming(self.spec.head, reason) if self._is_reading_weights else reason
 
     async def _retire(self) -> None:
         """Once the pipeline must go, drain it and raise to end it.
@@ -263,7 +299,17 @@ class Pipeline:
 
     def _must_unload(self) -> bool:
         expired = (ttl := self.ttl) is not None and self.usage.has_been_idle_for(ttl)
-        return self._retiring.is_set() or expired or bool(self._nodes_in(Condition.LEAVING))
+        is_leaving = bool(self._nodes_in(Condition.LEAVING))
+        return self._retiring.is_set() or expired or is_leaving or self._must_give_way()
+
+    def _must_give_way(self) -> bool:
+        """Whether its turn is over, and its requests would keep a queued model out.
+
+        If it is idle it stays open, and is evicted once all of that model's memory can be had.
+        """
+        pool, is_in_use = self._host.pool, self.usage.idle_seconds < LINGER_SECONDS
+        is_due = is_in_use and self._clock() >= self._turn_ends
+        return is_due and pool.is_claimed(self.spec.id) and not pool.is_pinned(self.spec.model)
 
     def _is_superseded(self) -> bool:
         """Whether its model has another pipeline that stays. Of two, the lower id stays."""
@@ -337,6 +383,11 @@ class PipelineManager:
             messages.SHRINK_PREFIX_CACHE,
             lambda request: get(request.pipeline).shrink_prefix_cache(request),
         )
+
+    @property
+    def requests(self) -> int:
+        """The sequences and jobs that this node's pipelines are running or have queued."""
+        return sum(pipeline.usage.requests for pipeline in self._pipelines.values())
 
     def publish(self, urgent: bool) -> None:
         """Announce the pipelines to the cluster, which also renews their leases."""

@@ -12,7 +12,7 @@ from mlx.utils import tree_map_with_path
 from inference.backend.base.arrays import is_float
 from inference.backend.base.model_kinds import kind_of
 from inference.backend.compat.model_conventions import cast_predicate, explain_load_error
-from inference.core.failures import Failure, FailureKind
+from inference.core.failures import Failure, FailureKind, transient_kind
 from inference.core.spec import Dtype, ModelKind
 
 
@@ -41,12 +41,16 @@ def cast(model: Any, dtype: Dtype | None) -> Any:
 
 @contextmanager
 def as_load_failure(subject: str = "The model") -> Iterator[None]:
-    """Turns any error into a MODEL_UNUSABLE Failure that says why `subject` cannot be loaded."""
+    """Turns any error into a Failure that says why `subject` cannot be loaded.
+
+    It is MODEL_UNUSABLE, unless memory, a disk or a timeout was the cause.
+    """
     try:
         yield
     except Exception as error:  # A bad config or checkpoint can raise anything in a model's code.
         message = f"{subject} cannot be loaded: {_reason_for(error)}."
-        raise Failure(FailureKind.MODEL_UNUSABLE, message, "model") from error
+        kind = transient_kind(error) or FailureKind.MODEL_UNUSABLE
+        raise Failure(kind, message, "model") from error
 
 
 def _reason_for(error: Exception) -> str:

@@ -4,6 +4,7 @@
 - plans: the best pipeline for a model in a given amount of memory
 - tensor_groups: the best tensor-parallel group, and the links between its ranks
 - admission: the choice between those plans, and the idle models to evict for it
+- queueing: the order in which models that compete for memory are loaded
 - report: whether a model fits, with what context and speed
 
 Within `node`, this package may import base, cluster and memory.

@@ -61,16 +61,17 @@ def test_the_least_recently_used_idle_model_makes_room(node):
     assert len(holders(node, "large")) == 2
 
 
-def test_pinned_and_busy_models_stay(node):
+def test_a_pinned_model_stays_and_a_busy_one_is_waited_for(node):
     assert load(node, "a", pin=True)[1]["pinned"]
-    with endless(node, "b") as response:
-        status, answer = load(node, "c")
-        assert status == 503
-        assert all(part in answer["error"]["message"] for part in ("'a' (pinned)", "'b' (busy)"))
+    with ThreadPoolExecutor() as pool, endless(node, "b") as response:
+        status, answer = load(node, "large")
+        assert status == 503 and "'a' (pinned)" in answer["error"]["message"]
+        waiting = pool.submit(complete, node, "c")
+        wait_for(lambda: "draining" in str(cluster(node)["placements"]), "b's turn to end")
+        assert not waiting.done()
         node.ask("/v1/cluster/unload", {"model": "b", "force": True})
         assert list(chunks(response))[-1]["error"]["code"] == "model_unloaded"
-    complete(node, "b")
-    assert load(node, "large")[0] == 503 and loaded(node) == ["a", "b"]
+        assert waiting.result() and loaded(node) == ["a", "c"]
 
 
 def test_unloading_waits_for_running_requests(node):
@@ -99,9 +100,7 @@ def test_concurrent_requests_for_more_than_fits(running, node):
 
     with ThreadPoolExecutor(6) as pool:
         results = set(pool.map(request, [(each, model) for each in running for model in "abc"] * 3))
-    assert {status for _, status, _ in results} <= {200, 503}
-    served = [model for model, status, _ in results if status == 200]
-    assert len(served) == len(set(served)) >= 2
+    assert sorted(result[:2] for result in results) == [(model, 200) for model in "abc"]
 
 
 def test_leases_grow_for_a_long_prompt_and_shrink_after(node):

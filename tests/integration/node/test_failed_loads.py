@@ -51,10 +51,11 @@ def test_a_model_that_two_nodes_cannot_load_is_not_tried_on_a_third(caplog):
 
 
 @pytest.mark.parametrize("full", [0, 1])
-def test_a_placer_with_a_full_disk_is_passed_over(full):
+@pytest.mark.parametrize("error", [disk_full("full"), OSError(5, "Input/output error")])
+def test_a_placer_with_a_full_or_failing_disk_is_passed_over(full, error):
     async def scenario(world):
         nodes = await start(world, WHOLE, WHOLE)
-        nodes[full].registry.describe_error = nodes[full].registry.fetch_error = disk_full("full")
+        nodes[full].registry.describe_error = nodes[full].registry.fetch_error = error
         return await nodes[0].generate("x", (1,), 3)
 
     assert simulate(scenario) == reply_to((1,), 3)
@@ -66,6 +67,7 @@ def test_a_needed_node_with_a_full_disk_is_named_and_tried_again():
         second.registry.fetch_error = disk_full("no room")
         with pytest.raises(Failure, match="On 'n1': There is not enough disk") as raised:
             await first.placer.pipeline("x")
+        assert raised.value.node == "n1"
         assert raised.value.kind is FailureKind.INSUFFICIENT_DISK and not first.view.own.leases
         second.registry.fetch_error = None
         return await first.generate("x", (1,), 3)
@@ -79,7 +81,7 @@ def test_a_needed_node_with_a_full_disk_is_named_and_tried_again():
     [
         (OSError(5, "Input/output error"), 503),
         (TimeoutError(), 503),
-        (unusable("[Errno 24] Too many open files"), 503),
+        (RuntimeError("[malloc] Unable to allocate 8 bytes."), 503),
         (unusable("[Errno 2] No such file or directory"), 400),
         (TypeError("six"), 500),
     ],

@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inference.backend.base.folders import as_load_failure
+from inference.core.failures import Failure
 from inference.core.footprint import Footprint
 from inference.scheduler.batching import demand_of
-from node.cluster.health import STUCK_SECONDS, Watchdog, is_allocation_failure, mutually_connected
+from node.cluster.health import STUCK_SECONDS, Watchdog, mutually_connected
 from node.memory.eviction import LoadedModel, after_evicting, choose_victims, longest_context
 from node.memory.leases import LeaseLedger
 
@@ -108,7 +110,19 @@ def test_watchdog(progress, cpu_share, stuck):
     assert verdicts == [False] * (len(seconds) - 1) + [stuck]
 
 
-def test_allocation_failures_are_distinguished_from_other_errors():
-    assert is_allocation_failure("RuntimeError: [malloc] Unable to allocate 8 bytes.")
-    assert is_allocation_failure("[METAL] Command buffer execution failed: Insufficient Memory")
-    assert not is_allocation_failure("Model type novel not supported.")
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (RuntimeError("[malloc] Unable to allocate 8 bytes."), "out_of_memory"),
+        (RuntimeError("[METAL] Command buffer failed: Insufficient Memory"), "out_of_memory"),
+        (MemoryError(), "out_of_memory"),
+        (OSError(24, "Too many open files"), "disk_error"),
+        (Exception("Input/output error (os error 5)"), "disk_error"),
+        (OSError(2, "No such file or directory"), "model_unusable"),
+        (ValueError("Model type malloc not supported."), "model_unusable"),
+    ],
+)
+def test_a_load_error_gets_its_kind_where_it_is_raised(error, code):
+    with pytest.raises(Failure) as raised, as_load_failure(), as_load_failure():
+        raise error
+    assert raised.value.code == code

@@ -1,0 +1,133 @@
+"""Has another node act as a request's ingress, when this one cannot store the model's tokenizer."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractContextManager, aclosing
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from inference.core.failures import Failure
+from inference.core.outputs import (
+    ChoiceFinished,
+    Event,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+    Usage,
+)
+from inference.core.request import Request
+from node.cluster.methods import Method
+from node.cluster.rpc import Rpc
+from node.cluster.view import ClusterView
+
+
+class OpenReply(Protocol):
+    """The reply to a request that has been validated, on this node or on another."""
+
+    model: str
+
+    @property
+    def prompt_tokens(self) -> int: ...
+
+    def events(self) -> AsyncGenerator[Event]:
+        """Yield all choices' events, then the Usage. Closing this cancels the generation."""
+
+    def usage(self) -> Usage:
+        """The token counts and timings so far."""
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """A peer's word that a request is valid."""
+
+    model: str
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class RelayedEvent:
+    """One event, and the usage up to it."""
+
+    event: TextDelta | ToolCallDelta | ChoiceFinished | Usage
+    usage: Usage
+    is_reasoning: bool = False  # On the wire, a ReasoningDelta looks like a TextDelta.
+
+
+VALIDATE = Method[Request, Accepted]("validate_request", Request, Accepted)
+RELAY = Method[Request, RelayedEvent]("relay_request", Request, RelayedEvent)
+
+
+@dataclass
+class RelayedReply:
+    """A reply whose events come from a peer. It ends if that peer is lost."""
+
+    model: str
+    prompt_tokens: int
+    _stream: Callable[[], AsyncGenerator[RelayedEvent]]
+    _usage: Usage
+
+    async def events(self) -> AsyncGenerator[Event]:
+        async with aclosing(self._stream()) as stream:
+            async for relayed in stream:
+                event, self._usage = relayed.event, relayed.usage
+                if relayed.is_reasoning and isinstance(event, TextDelta):
+                    yield ReasoningDelta(event.choice, event.text)
+                else:
+                    yield event
+
+    def usage(self) -> Usage:
+        return self._usage
+
+
+class Relay:
+    """Passes this node's requests to a peer, and serves those of peers through `open_here`.
+
+    `counted` marks a request as under way.
+    """
+
+    def __init__(
+        self,
+        view: ClusterView,
+        rpc: Rpc,
+        open_here: Callable[[Request], Awaitable[OpenReply]],
+        counted: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._view, self._rpc, self._open_here, self._counted = view, rpc, open_here, counted
+        rpc.serve(VALIDATE, self._validate)
+        rpc.serve_stream(RELAY, self._serve)
+
+    async def open(self, request: Request) -> OpenReply | None:
+        """The reply from the first peer whose disk works, or None if there is no such peer."""
+        if request.seed is not None:  # MessagePack's integers have 64 bits.
+            request = replace(request, seed=request.seed % 2**64)
+        for node in (n for n in self._view.workers() if n != self._view.own.id):
+            try:
+                accepted = await self._rpc.call(node, VALIDATE, request)
+            except Failure as failure:
+                if failure.kind.is_disk_fault or failure.kind.is_loss:
+                    continue
+                raise
+            return self._reply_from(node, request, accepted)
+        return None
+
+    def _reply_from(self, node: str, request: Request, accepted: Accepted) -> RelayedReply:
+        async def stream() -> AsyncGenerator[RelayedEvent]:
+            with self._counted():
+                async with aclosing(self._rpc.stream(node, RELAY, request)) as events:
+                    async for event in events:
+                        yield event
+
+        unstarted = Usage(accepted.prompt_tokens, 0, 0.0, 0.0, 0.0)
+        return RelayedReply(accepted.model, accepted.prompt_tokens, stream, unstarted)
+
+    async def _validate(self, request: Request) -> Accepted:
+        reply = await self._open_here(request)
+        return Accepted(reply.model, reply.prompt_tokens)
+
+    async def _serve(self, request: Request) -> AsyncGenerator[RelayedEvent]:
+        reply = await self._open_here(request)
+        async with aclosing(reply.events()) as events:
+            async for event in events:
+                if isinstance(event, ReasoningDelta):
+                    yield RelayedEvent(TextDelta(event.choice, event.text), reply.usage(), True)
+                else:
+                    yield RelayedEvent(event, reply.usage())
