@@ -2,51 +2,45 @@
 
     python -m scripts.chaos.soak
 
-Two nodes take mixed, cancelled and failing requests between cycles of loading and unloading.
+Two nodes take mixed, cancelled and failing requests between cycles of loading and unloading. In
+each cycle a fault strikes, of the kinds that leave the processes alive, while four streams go on.
 A machine's speed drifts, so the two are then timed in turns with a pair that has only warmed up.
+It needs Linux.
 """
 
 import argparse
+import itertools
 import json
 import random
+import signal
 import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from urllib.error import HTTPError
 
 import psutil
 
-from node.base.process import NodeProcess
-from scripts.dev.checkpoints import NEVER_END, write_tokenizer, write_weights
+from scripts.chaos.cluster import Cluster
+from scripts.chaos.trial import Trial
+from scripts.dev.checkpoints import NEVER_END
 from scripts.dev.loads import interleave
 
-CONFIG = {
-    "model_type": "llama",
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "vocab_size": 512,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "rms_norm_eps": 1e-5,
-    "max_position_embeddings": 2048,
-}
-WARM_UP_CYCLES = 10
 MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.05, 0.10
 
 
-def one_request(node: NodeProcess, seed: int) -> str:
+def one_request(cluster: Cluster, seed: int) -> str:
     """Send a random kind of request, check that it ends as it should, and return the kind."""
     rng = random.Random(seed)
     kind = rng.choice(["chat", "chat", "stream", "score", "cancel", "bad field", "too long"])
     text = "x" * rng.choice([1, 20, 100, 400])
-    body = {"model": "model", "prompt": text, "max_tokens": rng.randint(1, 12), **NEVER_END}
+    body = {"model": "mixed", "prompt": text, "max_tokens": rng.randint(1, 12), **NEVER_END}
     body |= {"temperature": rng.random(), "top_p": rng.random(), "n": rng.choice([1, 1, 2])}
     extras: dict[str, dict[str, object]] = {
         "chat": {"messages": [{"role": "user", "content": text}], "presence_penalty": 1},
@@ -57,9 +51,10 @@ def one_request(node: NodeProcess, seed: int) -> str:
         "too long": {"prompt": "x" * 3000},
     }
     body |= extras[kind]
+    path = "/v1/chat/completions" if kind == "chat" else "/v1/completions"
     try:
-        with node.open("/v1/chat/completions" if kind == "chat" else "/v1/completions", body) as r:
-            answer = r.readline() if kind == "cancel" else r.read()
+        with cluster.open(seed % 2, path, body) as response:
+            answer = response.readline() if kind == "cancel" else response.read()
     except HTTPError as error:
         with error:
             assert error.status == 400 and kind in ("bad field", "too long"), json.load(error)
@@ -68,66 +63,66 @@ def one_request(node: NodeProcess, seed: int) -> str:
     return kind
 
 
-def cycle(nodes: list[NodeProcess], seeds: range) -> Counter[str]:
+def cycle(cluster: Cluster, seeds: range, meanwhile: Callable[[], None] | None) -> Counter[str]:
     """Load the model, send a request for each seed, and unload it. Counts the requests by kind."""
-    nodes[0].ask("/v1/cluster/load", {"model": "model", "min_nodes": 2})
+    cluster.ask(0, "/v1/cluster/load", {"model": "mixed", "min_nodes": 2})
     with ThreadPoolExecutor(6) as pool:
-        kinds = Counter(pool.map(lambda seed: one_request(nodes[seed % 2], seed), seeds))
-    nodes[1].ask("/v1/cluster/unload", {"model": "model"})
+        answers = pool.map(partial(one_request, cluster), seeds)
+        if meanwhile:
+            meanwhile()
+        kinds = Counter(answers)
+    cluster.ask(1, "/v1/cluster/unload", {"model": "mixed"})
     return kinds
 
 
-def resident_bytes(nodes: list[NodeProcess]) -> list[int]:
-    """Each node's resident memory, which is also printed beside MLX's part of it."""
+def resident_bytes(cluster: Cluster) -> list[int]:
+    """Each node's resident memory with no model loaded, also printed beside MLX's part of it."""
+    for placement in cluster.ask(0, "/v1/cluster")["placements"]:
+        cluster.ask(0, "/v1/cluster/unload", {"model": placement["model"]})
     time.sleep(2.5)  # Memory is reported once a second, and then relayed.
-    resident = [psutil.Process(node.process.pid).memory_info().rss for node in nodes]
-    mlx = [node["memory"]["active"] for node in nodes[0].ask("/v1/cluster")["nodes"]]
+    resident = [psutil.Process(node.process.pid).memory_info().rss for node in cluster.nodes]
+    mlx = [node["memory"]["active"] for node in cluster.ask(0, "/v1/cluster")["nodes"]]
     print(f"resident {resident} B, of which MLX {mlx} B")
     return resident
 
 
-def reply_seconds(nodes: list[NodeProcess]) -> float:
+def reply_seconds(cluster: Cluster) -> float:
     """The decode time of one reply of 50 tokens."""
-    body = {"model": "model", "prompt": "Once", "max_tokens": 50, **NEVER_END}
-    return float(nodes[0].ask("/v1/completions", body)["timings"]["decode_ms"] / 1000)
-
-
-@contextmanager
-def warm_pair(home: Path, model: Path, seeds: Iterator[range]) -> Iterator[list[NodeProcess]]:
-    """Two nodes that have run enough cycles for their memory use to settle."""
-    home.mkdir()
-    options = ["--model-dir", str(model), "--min-nodes", "2"]
-    with ExitStack() as stack:
-        nodes = [
-            stack.enter_context(NodeProcess(name, home, home / f"{name}.log", options))
-            for name in ("a", "b")
-        ]
-        for node in nodes:
-            node.wait_for_members(2)
-        for _ in range(WARM_UP_CYCLES):
-            cycle(nodes, next(seeds))
-        yield nodes
+    body = {"model": "mixed", "prompt": "Once", "max_tokens": 50, **NEVER_END}
+    return float(cluster.ask(0, "/v1/completions", body)["timings"]["decode_ms"] / 1000)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cycles", type=int, default=50)
+    parser.add_argument("--cycles", type=int, default=49)
     parser.add_argument("--requests", type=int, default=40, help="in each cycle")
+    parser.add_argument("--warm-up", type=int, default=14, help="cycles before memory is measured")
+    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the nodes' logs")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the nodes are stopped.
     seeds = (range(n, n + args.requests) for n in range(0, sys.maxsize, args.requests))
+
+    def soak(cycles: int) -> Counter[str]:
+        with trial.streaming():
+            strikes = (partial(trial.inject, kind) for kind in itertools.islice(faults, cycles))
+            return sum((cycle(soaked, next(seeds), strike) for strike in strikes), Counter[str]())
+
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        write_tokenizer(write_weights(model := scratch / "model", CONFIG), 512)
-        nodes = stack.enter_context(warm_pair(scratch / "soaked", model, seeds))
-        warm = resident_bytes(nodes)
-        kinds = sum((cycle(nodes, next(seeds)) for _ in range(args.cycles)), Counter[str]())
-        growth = max(b / a for a, b in zip(warm, resident_bytes(nodes), strict=True)) - 1
-        fresh = stack.enter_context(warm_pair(scratch / "fresh", model, seeds))
-        times = interleave([fresh, nodes], reply_seconds, 41)
-    speed = statistics.median(a / b for a, b in zip(*times, strict=True))
+        folder = args.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        trial = Trial(soaked := Cluster(2, folder / "soaked", stack))
+        faults = itertools.cycle(trial.faults)
+        soak(args.warm_up)
+        warm = resident_bytes(soaked)
+        kinds = soak(args.cycles)
+        growth = max(b / a for a, b in zip(warm, resident_bytes(soaked), strict=True)) - 1
+        fresh = Cluster(2, folder / "fresh", stack)
+        for _ in range(args.warm_up):
+            cycle(fresh, next(seeds), None)
+        times = interleave([fresh, soaked], reply_seconds, 41)
+    speed, held = statistics.median(a / b for a, b in zip(*times, strict=True)), trial.report()
     print(f"{kinds.total()} requests {dict(kinds)} and {args.cycles} load cycles")
     print(f"memory {growth:+.1%}, speed {speed - 1:+.1%}")
-    sys.exit(0 if growth <= MEMORY_TOLERANCE and speed >= 1 - SPEED_TOLERANCE else 1)
+    sys.exit(0 if held and growth <= MEMORY_TOLERANCE and speed >= 1 - SPEED_TOLERANCE else 1)
 
 
 if __name__ == "__main__":
