@@ -49,11 +49,3 @@ class Renewal(_message.Message):
     CALLER_FIELD_NUMBER: _ClassVar[int]
     caller: bytes
     def __init__(self, caller: _Optional[bytes] = ...) -> None: ...
-
-class Reply(_message.Message):
-    __slots__ = ("body", "continues")
-    BODY_FIELD_NUMBER: _ClassVar[int]
-    CONTINUES_FIELD_NUMBER: _ClassVar[int]
-    body: bytes
-    continues: bool
-    def __init__(self, body: _Optional[bytes] = ..., continues: _Optional[bool] = ...) -> None: ...

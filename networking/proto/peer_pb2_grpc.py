@@ -39,11 +39,6 @@ class PeerStub:
                 request_serializer=networking_dot_proto_dot_peer__pb2.Greeting.SerializeToString,
                 response_deserializer=networking_dot_proto_dot_peer__pb2.Greeting.FromString,
                 _registered_method=True)
-        self.Call = channel.unary_stream(
-                '/ringlet.Peer/Call',
-                request_serializer=networking_dot_proto_dot_peer__pb2.Request.SerializeToString,
-                response_deserializer=networking_dot_proto_dot_peer__pb2.Reply.FromString,
-                _registered_method=True)
         self.Renew = channel.unary_unary(
                 '/ringlet.Peer/Renew',
                 request_serializer=networking_dot_proto_dot_peer__pb2.Renewal.SerializeToString,
@@ -56,13 +51,6 @@ class PeerServicer:
 
     def Greet(self, request, context):
         """The heartbeat. Its fields never change meaning, so any two versions can detect a mismatch.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Call(self, request, context):
-        """Everything else: a named method with one request and a stream of replies.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -82,11 +70,6 @@ def add_PeerServicer_to_server(servicer, server):
                     servicer.Greet,
                     request_deserializer=networking_dot_proto_dot_peer__pb2.Greeting.FromString,
                     response_serializer=networking_dot_proto_dot_peer__pb2.Greeting.SerializeToString,
-            ),
-            'Call': grpc.unary_stream_rpc_method_handler(
-                    servicer.Call,
-                    request_deserializer=networking_dot_proto_dot_peer__pb2.Request.FromString,
-                    response_serializer=networking_dot_proto_dot_peer__pb2.Reply.SerializeToString,
             ),
             'Renew': grpc.unary_unary_rpc_method_handler(
                     servicer.Renew,
@@ -121,33 +104,6 @@ class Peer:
             '/ringlet.Peer/Greet',
             networking_dot_proto_dot_peer__pb2.Greeting.SerializeToString,
             networking_dot_proto_dot_peer__pb2.Greeting.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Call(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
-            target,
-            '/ringlet.Peer/Call',
-            networking_dot_proto_dot_peer__pb2.Request.SerializeToString,
-            networking_dot_proto_dot_peer__pb2.Reply.FromString,
             options,
             channel_credentials,
             insecure,

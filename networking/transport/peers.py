@@ -2,7 +2,7 @@
 
 Both ends use mutual TLS, so only holders of the cluster key can connect. `Greet` is the heartbeat,
 and `Call` carries every other method as opaque bytes. A request is one gRPC message. A reply, which
-may hold a step's tensors, is as many as it needs.
+may hold a step's tensors, is as many as it needs (framing.py).
 
 When the key changes, new calls need the new key at once. Running calls stay on their connections.
 Each end drops them by a deadline, unless a `Renew` under the new key has passed between the two.
@@ -22,11 +22,11 @@ import grpc
 from networking.proto import peer_pb2 as pb
 from networking.proto.peer_pb2_grpc import PeerStub, add_PeerServicer_to_server
 from networking.security.identity import TLS_NAME, Credentials
+from networking.transport.framing import FramingError, read_reply, to_frames
 from networking.transport.probe import answers_handshake
 
 MAX_MESSAGE_BYTES = 256 * 2**20
-PART_BYTES = 16 * 2**20  # A larger reply is sent in parts of this size.
-MAX_REPLY_BYTES = 2 * 2**30  # All the parts of one reply together.
+_CALL_SERVICE, _CALL_METHOD = "ringlet.Calls", "Call"
 _FRAMING_BYTES = 40  # The most that a Request takes besides its method and its body.
 _MAX_DETAILS_LENGTH = 500  # Of an error's text, which travels in a header.
 _RETRY_SECONDS = 0.05  # Between tries, while the two ends may have different keys.
@@ -105,7 +105,10 @@ class _Channel:
         )
         options = (*GRPC_OPTIONS, ("grpc.ssl_target_name_override", TLS_NAME))
         channel = grpc.aio.secure_channel(address, tls, options)
-        self.stub, self.close = PeerStub(channel), channel.close
+        self.stub: Any = PeerStub(channel)
+        path = f"/{_CALL_SERVICE}/{_CALL_METHOD}"
+        self.stub.Call = channel.unary_stream(path, pb.Request.SerializeToString)
+        self.close = channel.close
 
 
 class PeerClient:
@@ -153,9 +156,9 @@ class PeerClient:
                 async with self._calling() as stub:
                     call = stub.Call(request)
                     try:
-                        while (reply := await call.read()) is not grpc.aio.EOF:
+                        while (reply := await read_reply(call.read)) is not None:
                             has_reply = True
-                            yield await _join_parts(reply, call) if reply.continues else reply.body
+                            yield reply
                         return
                     finally:
                         call.cancel()
@@ -221,31 +224,6 @@ def _now() -> float:
     return asyncio.get_running_loop().time()
 
 
-async def _join_parts(part: pb.Reply, call: grpc.aio.UnaryStreamCall) -> bytes:
-    """Read the rest of the reply that begins with `part`, and return the whole."""
-    bodies = [part.body]
-    size = len(bodies[0])
-    while part.continues:
-        if (part := await call.read()) is grpc.aio.EOF:
-            raise CallFailed("a reply ended before its last part")
-        bodies.append(part.body)
-        _check_reply_size(size := size + len(bodies[-1]))
-    return await asyncio.to_thread(b"".join, bodies)  # A large join releases the GIL.
-
-
-def _split(body: bytes) -> Iterator[pb.Reply]:
-    """The parts of a large reply, each copied only when it is asked for."""
-    _check_reply_size(len(body))
-    for start in range(0, len(body), PART_BYTES):
-        stop = start + PART_BYTES
-        yield pb.Reply(body=body[start:stop], continues=stop < len(body))
-
-
-def _check_reply_size(size: int) -> None:
-    if size > MAX_REPLY_BYTES:
-        raise CallFailed(f"a reply may take {MAX_REPLY_BYTES // 2**20} MiB at most")
-
-
 @contextmanager
 def _translating_errors() -> Iterator[None]:
     try:
@@ -254,6 +232,8 @@ def _translating_errors() -> Iterator[None]:
         if error.code() in _CALL_FAILED_CODES:
             raise CallFailed(error.details()) from error
         raise Unreachable(error.details()) from error
+    except FramingError as error:
+        raise CallFailed(*error.args) from error
     except grpc.aio.UsageError as error:
         raise Unreachable("the connection was closed") from error
     except asyncio.CancelledError:
@@ -333,6 +313,9 @@ class PeerServer:
 
     async def _serve(self, server: grpc.aio.Server) -> None:
         add_PeerServicer_to_server(self._servicer, server)
+        call = grpc.unary_stream_rpc_method_handler(self._servicer.Call, pb.Request.FromString)
+        service = grpc.method_handlers_generic_handler(_CALL_SERVICE, {_CALL_METHOD: call})
+        server.add_generic_rpc_handlers([service])
         await server.start()
 
 
@@ -404,11 +387,8 @@ class _Servicer:
     async def _write_replies(self, request: pb.Request, context: Any) -> None:
         async with aclosing(self._handler(request.method, request.body)) as replies:
             async for body in replies:
-                if len(body) <= PART_BYTES:
-                    await context.write(pb.Reply(body=body))
-                else:
-                    for part in _split(body):
-                        await context.write(part)
+                for frame in to_frames(body):
+                    await context.write(frame)
 
     async def _require_current_key(self, context: Any) -> None:
         """Refuse a request that was begun before the key changed, and is whole only now."""

@@ -1,13 +1,15 @@
 """Typed RPC over any byte transport: declaring a method, answering it, and calling it.
 
 A call is one request and a stream of replies. Each reply is a tag byte and a msgpack body: `+` and
-a result, or `-` and the Failure that ended the call. There are two transports: gRPC between nodes
-(rpc.py), and a socket between a node and its rank's process (node/workers/tensor/channel.py).
+a result, or `-` and the Failure that ended the call. A result that holds tensors or weights has the
+tag `*`, and those bytes follow as a message of their own, so that they are not copied. There are
+two transports: gRPC between nodes (rpc.py), and a socket between a node and its rank's process
+(node/workers/tensor/channel.py).
 """
 
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any, Generic, TypeVar, cast
 
 import msgpack
@@ -15,6 +17,7 @@ from pydantic import TypeAdapter
 from pydantic_core import SchemaValidator
 
 from inference.core.failures import Failure, FailureKind, as_failure
+from networking.transport.framing import INLINE_BYTES
 from node.base.validation import failing_fast
 
 log = logging.getLogger(__name__)
@@ -40,10 +43,33 @@ class Codec(Generic[T]):
         return encoded
 
     def decode(self, encoded: bytes) -> T:
-        try:
+        with _refusing_malformed():
             return cast(T, self._validate(msgpack.unpackb(encoded, strict_map_key=False)))
-        except (ValueError, TypeError, msgpack.UnpackException) as error:
-            raise Failure(FailureKind.INTERNAL, "A peer sent a malformed message.") from error
+
+    def encode_apart(self, value: T) -> tuple[bytes, bytes | None]:
+        """Encode `value`, but if it or one of its fields is large bytes, return those apart.
+
+        The first result then holds that field's name, or None for the whole, and the other fields.
+        """
+        plain = self._adapter.dump_python(value)
+        fields = plain if isinstance(plain, dict) else {None: plain}
+        for name, payload in fields.items():
+            if isinstance(payload, bytes) and len(payload) > INLINE_BYTES:
+                return msgpack.packb((name, fields | {name: None})), payload
+        return msgpack.packb(plain), None
+
+    def decode_apart(self, encoded: bytes, payload: bytes | None) -> T:
+        with _refusing_malformed():
+            name, fields = msgpack.unpackb(encoded, strict_map_key=False)
+            return cast(T, self._validate(payload if name is None else fields | {name: payload}))
+
+
+@contextmanager
+def _refusing_malformed() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise Failure(FailureKind.INTERNAL, "A peer sent a malformed message.") from error
 
 
 class Method(Generic[RequestT, ReplyT]):
@@ -55,7 +81,7 @@ class Method(Generic[RequestT, ReplyT]):
         self.reply = Codec[ReplyT](reply_type)
 
 
-_RESULT_TAG, _FAILURE_TAG = b"+", b"-"
+_RESULT_TAG, _LARGE_RESULT_TAG, _FAILURE_TAG = b"+", b"*", b"-"
 _FAILURE_CODEC = Codec[Failure](Failure)
 
 
@@ -92,7 +118,10 @@ class RpcServer:
                 raise Failure(FailureKind.INTERNAL, message)
             async with aclosing(self._handlers[name](method.request.decode(body))) as replies:
                 async for reply in replies:
-                    yield _RESULT_TAG + method.reply.encode(reply)
+                    encoded, payload = method.reply.encode_apart(reply)
+                    yield (_LARGE_RESULT_TAG if payload else _RESULT_TAG) + encoded
+                    if payload:
+                        yield payload
         except Exception as error:
             if not isinstance(error, Failure):
                 log.exception("The handler of %r failed", name)
@@ -107,7 +136,10 @@ async def stream_over(
         async for reply in replies:
             if reply.startswith(_FAILURE_TAG):
                 raise _FAILURE_CODEC.decode(reply[1:])
-            yield method.reply.decode(reply[1:])
+            if reply.startswith(_LARGE_RESULT_TAG):
+                yield method.reply.decode_apart(reply[1:], await anext(replies, None))
+            else:
+                yield method.reply.decode(reply[1:])
 
 
 async def single_reply(replies: AsyncGenerator[ReplyT]) -> ReplyT:

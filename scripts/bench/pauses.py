@@ -83,7 +83,8 @@ def run(case: Case, scratch: Path, seconds: float) -> tuple[float, int]:
         if victim:
             nodes[victim].process.send_signal(signal.SIGSTOP)
             stack.callback(nodes.pop(victim).process.kill)
-        while times[-1] < times[0] + (5 if victim else seconds):
+        until = time.monotonic() + (5 if victim else seconds)
+        while times[-1] < until:
             times.append(next(arrivals))
         link.loss = link.jitter = 0
         lines = [line for node in nodes.values() for line in node.log.splitlines()]

@@ -23,17 +23,20 @@ from inference.backend.base.arrays import (
 from inference.backend.compat.graph_edges import is_lazy
 
 _SIDE_PREFIX = "side:"
+_LENGTH_BYTES = 4
 
 
 class IntermediateTensors(NamedTuple):
     """One stage's output on the wire. `content` is the bytes of its arrays, end to end."""
 
     layout: bytes  # Structure, shapes and dtypes: the same from one decode step to the next.
-    content: bytes
+    content: memoryview
 
     @classmethod
     def from_bytes(cls, message: bytes) -> "IntermediateTensors":
-        return cls(*msgpack.unpackb(message))
+        """Reads what `LazyOutputs.to_bytes` wrote, without copying the content."""
+        end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little")
+        return cls(message[_LENGTH_BYTES:end], memoryview(message)[end:])
 
 
 class LazyOutputs:
@@ -58,10 +61,9 @@ class LazyOutputs:
         self.buffer = mx.concatenate([array.reshape(-1).view(mx.uint8) for array in sent.values()])
 
     def to_bytes(self) -> bytes:
-        message: bytes = msgpack.packb(
-            IntermediateTensors(self._layout, as_numpy(self.buffer).tobytes())
-        )
-        return message
+        """The layout's length, the layout and the content. The content is copied once."""
+        length = len(self._layout).to_bytes(_LENGTH_BYTES, "little")
+        return b"".join((length, self._layout, np.ascontiguousarray(as_numpy(self.buffer)).data))
 
 
 class InputPlaceholders:
@@ -89,7 +91,7 @@ class InputPlaceholders:
 
     def fill(self, intermediates: IntermediateTensors) -> "InputPlaceholders":
         """Writes the content into the arrays in place, under any graph already built on them."""
-        content = memoryview(intermediates.content)
+        content = intermediates.content
         for buffer in self._buffers:
             buffer[:], content = content[: len(buffer)], content[len(buffer) :]
         if content:

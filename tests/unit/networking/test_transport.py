@@ -13,14 +13,16 @@ import pytest
 from inference.core.concurrency import race, within
 from inference.core.failures import Failure, FailureKind
 from inference.core.spec import Device
+from inference.core.step import Packet, Row, Step, StepKind, Timing
 from networking.discovery.mdns import Announcement
 from networking.membership.members import Member, Membership
 from networking.proto import peer_pb2 as pb
 from networking.security.identity import Identity
-from networking.transport import peers, probe
+from networking.transport import framing, peers, probe
+from networking.transport.framing import INLINE_BYTES
 from networking.transport.peers import PeerClient, PeerServer, Unreachable
-from node.cluster.messages import NodeState
-from node.cluster.methods import Codec, Method
+from node.cluster.messages import PACKETS, NodeState
+from node.cluster.methods import Codec, Method, RpcServer, single_reply, stream_over
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 
@@ -37,9 +39,10 @@ def change_options(monkeypatch, change):
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     change_options(monkeypatch, lambda name, value: MESSAGE if "message_length" in name else value)
-    monkeypatch.setattr(peers, "PART_BYTES", PART)
+    monkeypatch.setattr(framing, "PART_BYTES", PART)
+    monkeypatch.setattr(framing, "INLINE_BYTES", PART // 2)
     monkeypatch.setattr(peers, "MAX_MESSAGE_BYTES", MESSAGE)
-    monkeypatch.setattr(peers, "MAX_REPLY_BYTES", REPLY)
+    monkeypatch.setattr(framing, "MAX_REPLY_BYTES", REPLY)
 
 
 class Link:
@@ -97,7 +100,7 @@ def rpc_through(client):
 
 
 def test_replies_of_any_size_arrive_whole_and_in_order():
-    sizes = [0, 1, PART, PART + 1, 3 * PART, 1, REPLY, 0]
+    sizes = [0, 1, PART // 2, PART, PART + 1, 3 * PART, 1, REPLY, 0]
     bodies = [random.Random(size).randbytes(size) for size in sizes]
 
     async def handler(method, request):
@@ -109,6 +112,21 @@ def test_replies_of_any_size_arrive_whole_and_in_order():
             return [reply async for reply in client.call("any", b"")]
 
     assert asyncio.run(scenario()) == bodies
+
+
+@pytest.mark.parametrize("size", [0, INLINE_BYTES, INLINE_BYTES + 1])
+def test_large_bytes_in_a_reply_are_never_copied(size):
+    data, server = bytes(size), RpcServer()
+    packet = Packet(Step(1, StepKind.PREFILL, (Row(2, 3, (4,)),)), data, timings=(Timing(1, 2),))
+
+    async def round_trip(method, request, reply):
+        server.serve(method, lambda _: asyncio.sleep(0, reply))
+        return await single_reply(stream_over(server.answer, method, request))
+
+    whole = asyncio.run(round_trip(ECHO, b"", data))
+    returned = asyncio.run(round_trip(PACKETS, "", packet))
+    assert (whole, returned) == (data, packet)
+    assert size <= INLINE_BYTES or whole is returned.hidden is data
 
 
 @pytest.mark.parametrize(
@@ -126,14 +144,16 @@ def test_replies_of_any_size_arrive_whole_and_in_order():
     ],
 )
 def test_only_a_broken_connection_is_a_lost_node(fault, kind, text, monkeypatch):
-    part = pb.Reply(body=bytes(PART), continues=True)
-    bad_parts = {
-        "too many parts": [part] * (REPLY // PART + 1),
-        "no last part": [part],
-        "large part": [pb.Reply(body=bytes(MESSAGE))],
+    def header(size):
+        return b"\1" + size.to_bytes(8, "little")
+
+    bad_frames = {
+        "too many parts": [header(REPLY + 1)],
+        "no last part": [header(2 * PART), bytes(PART)],
+        "large part": [bytes(MESSAGE + 1)],
     }
-    if fault in bad_parts:
-        monkeypatch.setattr(peers, "_split", lambda body: bad_parts[fault])
+    if fault in bad_frames:
+        monkeypatch.setattr(peers, "to_frames", lambda body: bad_frames[fault])
 
     async def scenario():
         answering = asyncio.Event()
@@ -194,6 +214,7 @@ def test_pings_never_stop_and_a_server_allows_them():
 HOLDS_THE_GIL = """
 import asyncio, ctypes
 from networking.security.identity import Identity
+from networking.transport.framing import INLINE_BYTES
 from networking.transport.peers import PeerServer
 
 async def main():
