@@ -3,6 +3,8 @@
 - `serving`: time to first token, throughput and memory, against mlx_lm.server.
 - `tensor`: decode speed with tensor parallelism, against mlx_lm.server's.
 - `links`: the cost of network delay and of more stages, and the gain from speculative decoding.
+- `crossing`: the time that a packet takes from one stage to the next.
+- `pauses`: a reply's pause when a node freezes, and false alarms on a bad link.
 - `prefix_cache`: time to first token with a cached prefix, and the cost of the disk tier.
 - `kv`: memory, speed and perplexity of quantized KV.
 - `fairness`: the longest gap in a stream while another model loads and reads a prompt.

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 from inference.core.spec import Mode
@@ -25,6 +25,7 @@ from scripts.dev.namespaces import INTERFACE
 from scripts.dev.slow_lan import enter_private_network, slow_lan
 
 PEER_PORT = 5281
+SETTLE_SECONDS = 3.0  # For the spare node to import its libraries.
 CONFIG: Config = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -78,12 +79,15 @@ def run(case: Case, scratch: Path, seconds: float) -> tuple[float, int]:
         arrivals = _arrivals(
             stack.enter_context(ingress.open("/v1/completions", REQUEST | NEVER_END))
         )
-        times = list(islice(arrivals, 50))
+        times = [next(arrivals)]
+        while times[-1] < times[0] + SETTLE_SECONDS:
+            times.append(next(arrivals))
+        del times[:-1]
         link.loss, link.jitter = case.loss, case.jitter
         if victim:
             nodes[victim].process.send_signal(signal.SIGSTOP)
             stack.callback(nodes.pop(victim).process.kill)
-        until = time.monotonic() + (5 if victim else seconds)
+        until = time.monotonic() + (3 if victim else seconds)
         while times[-1] < until:
             times.append(next(arrivals))
         link.loss = link.jitter = 0

@@ -153,7 +153,9 @@ class RankProcess:
 
     async def _close_channel(self) -> None:
         self.channel.close(self._stop_reason)
-        await within(FINAL_OFFLOAD_SECONDS, self._process.wait())
+        # A busy rank that has lost a peer is blocked in an all-reduce, and its replies are waiting.
+        if not (self._stop_reason.kind is FailureKind.NODE_LOST and self.report.sequences):
+            await within(FINAL_OFFLOAD_SECONDS, self._process.wait())
 
 
 @asynccontextmanager
