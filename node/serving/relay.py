@@ -3,21 +3,17 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractContextManager, aclosing
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, get_args
 
 from inference.core.failures import Failure
-from inference.core.outputs import (
-    ChoiceFinished,
-    Event,
-    ReasoningDelta,
-    TextDelta,
-    ToolCallDelta,
-    Usage,
-)
+from inference.core.outputs import Event, Usage
 from inference.core.request import Request
-from node.cluster.methods import Method
+from node.cluster.methods import Codec, Method
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
+
+# By name, since on the wire several types of event look alike.
+_EVENT_CODECS = {kind.__name__: Codec[Event](kind) for kind in get_args(Event)}
 
 
 class OpenReply(Protocol):
@@ -47,9 +43,9 @@ class Accepted:
 class RelayedEvent:
     """One event, and the usage up to it."""
 
-    event: TextDelta | ToolCallDelta | ChoiceFinished | Usage
+    kind: str
+    event: bytes
     usage: Usage
-    is_reasoning: bool = False  # On the wire, a ReasoningDelta looks like a TextDelta.
 
 
 VALIDATE = Method[Request, Accepted]("validate_request", Request, Accepted)
@@ -68,11 +64,8 @@ class RelayedReply:
     async def events(self) -> AsyncGenerator[Event]:
         async with aclosing(self._stream()) as stream:
             async for relayed in stream:
-                event, self._usage = relayed.event, relayed.usage
-                if relayed.is_reasoning and isinstance(event, TextDelta):
-                    yield ReasoningDelta(event.choice, event.text)
-                else:
-                    yield event
+                self._usage = relayed.usage
+                yield _EVENT_CODECS[relayed.kind].decode(relayed.event)
 
     def usage(self) -> Usage:
         return self._usage
@@ -127,7 +120,5 @@ class Relay:
         reply = await self._open_here(request)
         async with aclosing(reply.events()) as events:
             async for event in events:
-                if isinstance(event, ReasoningDelta):
-                    yield RelayedEvent(TextDelta(event.choice, event.text), reply.usage(), True)
-                else:
-                    yield RelayedEvent(event, reply.usage())
+                kind = type(event).__name__
+                yield RelayedEvent(kind, _EVENT_CODECS[kind].encode(event), reply.usage())

@@ -9,12 +9,13 @@ import pytest
 
 from inference.core.failures import Failure, FailureKind
 from inference.core.outputs import (
+    ArgumentsDelta,
     ChoiceFinished,
     FinishReason,
     Logprob,
     ReasoningDelta,
     TextDelta,
-    ToolCallDelta,
+    ToolCallFinished,
     Usage,
 )
 from inference.core.request import Chat, Message, Request, Tool, ToolCall
@@ -102,7 +103,8 @@ def test_a_relayed_request_and_its_events_arrive_unchanged():
         ReasoningDelta(0, "So"),
         TextDelta(0, "Yes", (Logprob(b"Y", -1.0, ((b"N", -2.0),)),)),
         TextDelta(0, "."),
-        ToolCallDelta(0, call),
+        ArgumentsDelta(0, "{}"),
+        ToolCallFinished(0, call),
         ChoiceFinished(0, FinishReason.CALLS),
         usage,
     ]
