@@ -93,6 +93,7 @@ class ChoiceFinished:
     finish: FinishReason
     stop_string: str | None = None
     reasoning_tokens: int = 0
+    filled_context: bool = False  # The context ended it, before the request's own limit.
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,7 @@ class Message:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # In a tool's message: the id of the call that it answers.
+    name: str = ""  # Of the speaker, or of the tool whose result this is.
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,18 @@ class Chat:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     continues: bool = False  # The last message is the start of the reply.
+    opens_reply: bool = True  # Whether the template ends by opening the assistant's turn.
 
 
-Prompt = Chat | str | Tokens
+@dataclass(frozen=True)
+class Infill:
+    """The text before and after a gap, which the reply is to fill."""
+
+    prefix: str
+    suffix: str
+
+
+Prompt = Chat | Infill | str | Tokens
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -96,6 +106,7 @@ class SamplingOptions(TypedDict, total=False):
     top_k: int
     min_p: float
     repetition_penalty: float
+    repetition_window: int
     presence_penalty: float
     frequency_penalty: float
     logit_bias: dict[int, float]
@@ -110,6 +121,7 @@ class SamplingParams:
     top_k: int = 0  # 0 keeps every token.
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    repetition_window: int = -1  # How many of the last tokens that penalty counts. -1 is all.
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
@@ -132,6 +144,17 @@ class Request:
     template_arguments: dict[str, Any] = field(default_factory=dict)
     tool_choice: ToolChoice = ToolChoice()
     schema: Schema | None = None  # The JSON schema that the reply must fit.
+    is_strict: bool = True  # If not, whatever of `schema` cannot be enforced is skipped.
+    pattern: str | None = None  # A regular expression that the reply must match.
+    thinking_budget: int | None = None  # The most tokens of reasoning.
+    min_tokens: int = 0  # No end token is sampled before the reply has this many.
+    stop_tokens: Tokens = ()  # These end the reply too.
+    drops_history: bool = False  # Whether a chat's oldest turns give way when it is too long.
+    history_limit: int | None = None  # Tokens. They then give way at this length already.
+
+    @property
+    def is_structured(self) -> bool:
+        return self.schema is not None or self.pattern is not None
 
     def offered(self, prompt: Prompt) -> Prompt:
         """`prompt` with the tools that the model is shown: all of them, or none.
@@ -142,6 +165,14 @@ class Request:
         if isinstance(prompt, Chat) and self.tool_choice.mode == "none":
             return replace(prompt, tools=())
         return prompt
+
+
+@dataclass(frozen=True)
+class ThinkingBudget:
+    """The tokens of reasoning after which the head closes it."""
+
+    tokens: int
+    may_call_tools: bool = False
 
 
 @dataclass(frozen=True)
@@ -162,6 +193,8 @@ class EngineRequest:
     score_prompt: bool = False  # Whether to report the logprobs of the prompt too.
     reply: Tokens = ()
     grammar: str | None = None  # In llguidance's Lark, for the whole reply.
+    thinking_budget: ThinkingBudget | None = None
+    min_tokens: int = 0
     images: tuple[PlacedImage, ...] = ()
     # Positions up to which later prompts are likely to be the same, for the prefix cache.
     snapshot_points: tuple[int, ...] = ()

@@ -7,7 +7,9 @@ Input:
     history           rewrites messages into the forms that a template accepts
     escaping          keeps message text from being tokenized as control tokens
     multimodal        decodes images and places their tokens in a prompt
+    infill            writes a fill-in-the-middle prompt in a code model's own tokens
     grammar           builds the grammar for structured output and forced tool calls
+    schemas           checks a JSON schema, or relaxes it to what can be enforced
 Output:
     output_processor  turns one choice's tokens into text, reasoning and tool-call events
     detokenizer       incremental detokenization and stop strings
@@ -15,6 +17,7 @@ Output:
     call_parser       reads the tool calls, in each model's format
     call_arguments    rewrites a call's JSON or XML arguments as typed JSON
     scanner           the cursor over streamed text that those two share
+    thinking_budget   closes a reply's reasoning when its budget is spent
     reply_format      the markers with which a model writes reasoning and tool calls
 About a model:
     model_config      translates a transformers config.json for MLX's models

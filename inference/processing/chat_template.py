@@ -55,6 +55,7 @@ class ChatTemplate:
     def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
         """The prompt's text, and its images in order. `arguments` are the template's variables."""
         arguments = self._with_supported_effort(arguments)
+        arguments = {**arguments, "add_generation_prompt": chat.opens_reply}
         # Tool calls, and then tool definitions too, fall back to plain text.
         attempts = [
             (self._tool_call_style, self._supports_tools),
@@ -96,6 +97,8 @@ class ChatTemplate:
         the tools are described in a system message.
         """
         messages = list(history.results_in_call_order(chat.messages))
+        if any(message.name for message in messages) and not self._supports_names:
+            messages = history.names_as_text(messages)
         if chat.tools and not native_tools:
             first = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
             messages.insert(first, history.tools_as_text(chat.tools, self._reply_format))
@@ -125,6 +128,8 @@ class ChatTemplate:
         turns = []
         for message in messages:
             turn: dict[str, Any] = {"role": message.role, "content": self._content(message)}
+            if message.name:
+                turn["name"] = message.name
             if message.reasoning:
                 turn["reasoning_content"] = turn["thinking"] = message.reasoning
             for call in message.calls:
@@ -138,8 +143,8 @@ class ChatTemplate:
                 turn |= {"tool_call_id": format_id(message.call_id), "name": names[message.call_id]}
             turns.append(turn)
         tool_arguments = {"tools": list(map(tool_definition, tools))} if tools else {}
-        options = {"add_generation_prompt": True, "tokenize": False}
-        return self._apply(turns, **{**arguments, **tool_arguments, **options})
+        options = {"add_generation_prompt": True, **arguments, **tool_arguments, "tokenize": False}
+        return self._apply(turns, **options)
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
         """A message's content as a string, or as a list of text and image parts."""
@@ -166,6 +171,10 @@ class ChatTemplate:
     @cached_property
     def _supports_system(self) -> bool:
         return _SYSTEM.content in self._probe([_SYSTEM, _USER])
+
+    @cached_property
+    def _supports_names(self) -> bool:
+        return "probe-name" in self._probe([replace(_USER, name="probe-name")])
 
     @cached_property
     def _supports_late_system(self) -> bool:

@@ -38,7 +38,7 @@ class ControlTokenEscaper:
         tools = (
             replace(
                 t,
-                description=self._escape_text(t.description),
+                description=self.escape_text(t.description),
                 parameters=self._escape_json(t.parameters),
             )
             for t in chat.tools
@@ -50,20 +50,21 @@ class ControlTokenEscaper:
     def _escape_message(self, message: Message) -> Message:
         return replace(
             message,
-            content=self._escape_text(message.content),
-            reasoning=self._escape_text(message.reasoning),
+            content=self.escape_text(message.content),
+            name=self.escape_text(message.name),
+            reasoning=self.escape_text(message.reasoning),
             calls=tuple(
                 replace(c, arguments=self._escape_json(c.arguments)) for c in message.calls
             ),
         )
 
-    def _escape_text(self, text: str) -> str:
+    def escape_text(self, text: str) -> str:
         return self._first_letters.sub(rf"\g<0>{SEPARATOR}", text)
 
     def _escape_json(self, value: T) -> T:
         match value:
             case str():
-                return cast(T, self._escape_text(value))
+                return cast(T, self.escape_text(value))
             case list():
                 return cast(T, [self._escape_json(each) for each in value])
             case dict():

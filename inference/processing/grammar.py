@@ -5,27 +5,26 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 
 from inference.core.failures import Failure, FailureKind
 from inference.core.request import Request, Schema, Tool
 from inference.processing.reply_format import BARE_CALL, ReplyFormat
+from inference.processing.schemas import json_rule, relaxed, rule_error
 from inference.processing.tokenizer import Tokenizer
 
 MAX_SCHEMA_LENGTH = 2**20  # Characters of JSON.
 
-# Whitespace is fixed: allowed any amount of it, small models write nothing else.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = "/(?s:.*)/"
 
 
 def needs_grammar(request: Request, tools: Sequence[Tool]) -> bool:
-    """Whether the reply is constrained: by a schema, or by a required, named or strict tool."""
+    """Whether the reply is constrained: by its format, or by a required, named or strict tool."""
     choice = request.tool_choice
     constrains_calls = choice.mode == "required" or any(
         tool.strict or choice.names for tool in tools
     )
-    return constrains_calls or request.schema is not None
+    return constrains_calls or request.is_structured
 
 
 class GrammarBuilder:
@@ -55,14 +54,17 @@ class GrammarBuilder:
         forced = request.tool_choice.mode == "required"
         opening = self._literal(reply_format.answer_start)
         if request.schema is not None and not forced:
-            answers.append(f"{opening} {self._json(request.schema, 'response_format')}")
+            answer = self._json(request.schema, "response_format", strict=request.is_strict)
+            answers.append(f"{opening} {answer}")
+        elif request.pattern is not None and not forced:
+            answers.append(f"{opening} {self._regex(request.pattern)}")
         elif not forced:
             answers.append(f"{opening} {self._text_without(reply_format.call_start)}")
         if tools:
             names = request.tool_choice.names
             allowed = [tool for tool in tools if not names or tool.name in names]
             calls = self._calls(allowed, request.tool_choice.parallel)
-            after_text = not forced and request.schema is None and not reply_format.harmony
+            after_text = not forced and not request.is_structured and not reply_format.harmony
             start = self._text_through if after_text else self._literal
             answers.append(f"{start(reply_format.call_start)} {calls}")
         reasoning = ""
@@ -93,22 +95,24 @@ class GrammarBuilder:
         schema = tool.parameters | {"type": "object"}
         if schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "$ref")):
             schema = {"additionalProperties": False} | schema
-        try:
-            return self._json(schema, "tools", lenient=not tool.strict)
-        except Failure:
-            if tool.strict:
-                raise
-            # The tool is not strict, so its arguments need only be an object.
-            return self._json({"type": "object"}, "tools")
+        if not tool.strict and len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
+            schema = {"type": "object"}
+        return self._json(schema, "tools", strict=tool.strict)
 
-    def _json(self, schema: Schema, param: str, *, lenient: bool = False) -> str:
-        """JSON that fits `schema`. `param` is the request field that an error names."""
-        text = json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
-        if len(text) > MAX_SCHEMA_LENGTH:
+    def _json(self, schema: Schema, param: str, *, strict: bool) -> str:
+        """JSON that fits `schema`: all of it if `strict`. An error names the field `param`."""
+        if len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
             raise _unsupported(param, f"it is longer than {MAX_SCHEMA_LENGTH} characters")
-        if error := LLMatcher.validate_grammar(f"start: %json {text}"):
+        if not strict:
+            return self._add_rule(json_rule(relaxed(schema), lenient=True))
+        if error := rule_error(rule := json_rule(schema, lenient=False)):
             raise _unsupported(param, error)
-        return self._add_rule(f"%json {text}")
+        return self._add_rule(rule)
+
+    def _regex(self, pattern: str) -> str:
+        if error := rule_error(rule := f"/{regex_to_lark(pattern, '')}/"):
+            raise _unsupported("structured_outputs", error)
+        return self._add_rule(rule)
 
     def _text_through(self, marker: str) -> str:
         """Any text, up to and including `marker`."""

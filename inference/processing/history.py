@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise, takewhile, zip_longest
 
-from inference.core.request import IMAGE_MARK, UNSEEN_IMAGE, Message, Tool, ToolCall
+from inference.core.request import IMAGE_MARK, UNSEEN_IMAGE, Chat, Message, Tool, ToolCall
 from inference.processing.reply_format import ReplyFormat, tool_definition
 
 Messages = Sequence[Message]
@@ -27,6 +27,40 @@ def merge_leading_system(messages: Messages, *, allow_late_system: bool) -> list
     system = [_merged(leading, "system")] if leading else []
     others = messages[len(leading) :]
     return system + list(others if allow_late_system else system_as_user(others))
+
+
+def names_as_text(messages: Messages) -> list[Message]:
+    """Writes each speaker's name before the message's text, for a template that prints none.
+
+    The assistant's is written only if there are several, or the model would copy it into replies.
+    """
+    assistants = {m.name for m in messages if m.role == "assistant" and m.name}
+    roles = ("system", "user", "assistant") if len(assistants) > 1 else ("system", "user")
+    return [
+        replace(m, content=f"{m.name}: {m.content}", name="") if m.name and m.role in roles else m
+        for m in messages
+    ]
+
+
+def cut_points(chat: Chat) -> list[int]:
+    """The places before which `without_history` may drop a chat's messages, in order.
+
+    Each is a user's turn, or after the last of those a round of tool calls.
+    """
+    users = [index for index, message in enumerate(chat.messages) if message.role == "user"]
+    last_turn = range(users[-1] + 1 if users else 0, len(chat.messages))
+    return users + [index for index in last_turn if chat.messages[index].calls]
+
+
+def without_history(chat: Chat, cut: int) -> Chat:
+    """`chat` from the message `cut` on, with every system message and the user's last one."""
+    last_user = max((i for i, m in enumerate(chat.messages) if m.role == "user"), default=-1)
+    kept = (
+        message
+        for index, message in enumerate(chat.messages)
+        if index >= cut or index == last_user or message.role == "system"
+    )
+    return replace(chat, messages=tuple(kept))
 
 
 def system_as_user(messages: Messages) -> list[Message]:
@@ -76,19 +110,25 @@ def _turn_in_call_order(turn: Messages) -> list[Message]:
 def _match_results(calls: Sequence[ToolCall], turn: Messages) -> dict[int, int]:
     """Maps the index of each answered call to that of its result in `turn`.
 
-    Results are matched by id first. Some clients give none, so the rest are matched in order.
+    Results are matched by id first. Some clients give none, so the rest are matched by the tool's
+    name, and then in order.
     """
-    by_id: defaultdict[str, deque[int]] = defaultdict(deque)
-    for index, call in enumerate(calls):
-        by_id[call.id].append(index)
-    answers, unmatched = {}, []
-    for place, message in enumerate(turn):
-        if message.role == "tool" and by_id[message.call_id]:
-            answers[by_id[message.call_id].popleft()] = place
-        elif message.role == "tool":
-            unmatched.append(place)
-    unanswered = [index for index in range(len(calls)) if index not in answers]
-    return answers | dict(zip(unanswered, unmatched, strict=False))
+    answers: dict[int, int] = {}
+    places = [place for place, message in enumerate(turn) if message.role == "tool"]
+    for call_keys, result_keys in (
+        ([call.id for call in calls], [message.call_id for message in turn]),
+        ([call.name for call in calls], [message.name for message in turn]),
+        ([""] * len(calls), [""] * len(turn)),
+    ):
+        unanswered: defaultdict[str, deque[int]] = defaultdict(deque)
+        for index, key in enumerate(call_keys):
+            if index not in answers:
+                unanswered[key].append(index)
+        matched = set(answers.values())
+        for place in places:
+            if place not in matched and (waiting := unanswered[result_keys[place]]):
+                answers[waiting.popleft()] = place
+    return answers
 
 
 def one_call_per_turn(messages: Messages) -> list[Message]:

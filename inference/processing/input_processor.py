@@ -4,6 +4,7 @@ An EngineRequest also carries two hints that need the chat's structure: where th
 should take snapshots, and which spans sparse prefill may drop tokens from.
 """
 
+from bisect import bisect_left
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,17 +16,20 @@ from inference.core.failures import Failure, FailureKind
 from inference.core.request import (
     Chat,
     EngineRequest,
+    Infill,
     Message,
     PlacedImage,
     Prompt,
     Request,
     SamplingParams,
     Span,
+    ThinkingBudget,
     Tokens,
     searchable,
 )
 from inference.processing.grammar import GrammarBuilder, needs_grammar
-from inference.processing.history import without_unreadable_images
+from inference.processing.history import cut_points, without_history, without_unreadable_images
+from inference.processing.infill import infill_end_tokens, infill_text
 from inference.processing.model_card import ModelCard
 from inference.processing.reply_format import ReplyFormat
 from inference.processing.reply_parser import ReplySection, initial_section
@@ -34,6 +38,7 @@ from inference.processing.tokenizer import Tokenizer
 SHORT_TEXT_CHARACTERS = 2**16  # Up to this, a text is tokenized whole, whatever the context.
 COUNT_CHUNK_CHARACTERS = 2**13  # A very long text is counted in chunks of this size.
 MAX_TOKENIZED = 2**20  # Tokens. The tokenizer takes 300 bytes for each while it works.
+REPLY_SHARE = 8  # Old turns are dropped to leave the reply up to an eighth of the context.
 EDGE_TOKENS = 2  # At each end of a message, which a template may trim or merge with its own text.
 
 _QUESTION, _ANSWER = Message("user", "probe-question"), Message("assistant", "probe-answer")
@@ -67,23 +72,30 @@ class InputProcessor:
         """One EngineRequest for each of the `n` choices of each prompt, in that order."""
         sampling = SamplingParams(**(self.card.sampling | request.sampling))
         self.check_ids(sampling.logit_bias, "logit_bias")
+        self.check_ids(request.stop_tokens, "stop_token_ids")
         context = min(self.card.context, request.context or self.card.context)
         limit = self.card.max_tokens if request.max_tokens is None else request.max_tokens
+        limit = (request.history_limit or context) if limit is None else limit
         engine_requests: list[EngineRequest] = []
-        for prompt in map(request.offered, request.prompts):
+        for given in map(request.offered, request.prompts):
+            prompt = self._with_history_that_fits(given, request, context, limit)
             tokens, images = self._encode_and_validate(prompt, request, context)
+            max_tokens = min(limit, context - len(tokens))
+            end_tokens = self._end_tokens_for(request, prompt)
             spans = (
                 find_droppable_spans(prompt, tokens, self.tokenizer) if uses_sparse_prefill else ()
             )
             engine_request = EngineRequest(
                 tokens,
-                max_tokens=min(context if limit is None else limit, context - len(tokens)),
+                max_tokens=max_tokens,
                 sampling=sampling,
                 seed=seed,
-                end_tokens=self._end_tokens,
+                end_tokens=end_tokens,
                 alternatives=request.logprobs or 0,
                 score_prompt=request.echo and request.logprobs is not None,
-                grammar=self._grammar(request, prompt, tokens),
+                grammar=self._grammar(request, prompt, tokens, end_tokens),
+                thinking_budget=_thinking_budget(request, prompt, max_tokens),
+                min_tokens=min(request.min_tokens, max_tokens),
                 images=images,
                 snapshot_points=self._snapshot_points(request, prompt, tokens),
                 droppable_spans=spans,
@@ -93,11 +105,17 @@ class InputProcessor:
             )
         return engine_requests
 
-    def encode(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> Tokens:
-        """The prompt's tokens, whether or not they fit the context."""
+    def encode(
+        self,
+        prompt: str | Chat,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        add_special_tokens: bool = True,
+    ) -> Tokens:
+        """The prompt's tokens, whether or not they fit the context. `arguments` are a chat's."""
         try:
             if isinstance(prompt, Chat):
-                return self._encode(prompt, {}, MAX_TOKENIZED)[0]
+                return self._encode(prompt, arguments or {}, MAX_TOKENIZED)[0]
             self._reject_oversized(prompt, MAX_TOKENIZED, "prompt")
         except ContextOverflow as overflow:
             message = f"That is about {overflow.tokens} tokens. Send {MAX_TOKENIZED} at most."
@@ -123,6 +141,27 @@ class InputProcessor:
         others = filter(self.tokenizer.is_end_token, self.card.other_end_tokens)
         return tuple(sorted({*self.card.end_tokens, *self.tokenizer.end_tokens, *others}))
 
+    def _end_tokens_for(self, request: Request, prompt: Prompt) -> Tokens:
+        others = infill_end_tokens(self.tokenizer.added) if isinstance(prompt, Infill) else ()
+        return tuple(sorted({*self._end_tokens, *others, *request.stop_tokens}))
+
+    def _with_history_that_fits(
+        self, prompt: Prompt, request: Request, context: int, max_tokens: int
+    ) -> Prompt:
+        """`prompt` without as many of its oldest turns as must go, if the request allows that."""
+        if not (request.drops_history and isinstance(prompt, Chat)):
+            return prompt
+        chat, cuts = prompt, cut_points(prompt)
+        room = context - max(1, min(max_tokens, context // REPLY_SHARE))
+        room = min(room, request.history_limit or room)
+
+        def fits(cut: int) -> bool:
+            return self.count(without_history(chat, cut), request.template_arguments) <= room
+
+        if len(cuts) < 2 or fits(0):
+            return chat
+        return without_history(chat, cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
+
     def _encode_and_validate(
         self, prompt: Prompt, request: Request, context: int
     ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
@@ -140,6 +179,8 @@ class InputProcessor:
     ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
         if isinstance(prompt, tuple):
             return prompt, ()
+        if isinstance(prompt, Infill):
+            prompt = infill_text(prompt, self.tokenizer.added)
         if isinstance(prompt, str):
             self._reject_oversized(prompt, context, "prompt")
             return self.tokenizer.encode(prompt), ()
@@ -173,23 +214,34 @@ class InputProcessor:
             if tokens > 1.1 * context:  # Each chunk boundary may add a token or two.
                 raise ContextOverflow(tokens * len(text) // end, context, param)
 
-    def _grammar(self, request: Request, prompt: Prompt, tokens: Tokens) -> str | None:
+    def _grammar(
+        self, request: Request, prompt: Prompt, tokens: Tokens, end_tokens: Tokens
+    ) -> str | None:
         is_chat = isinstance(prompt, Chat)
         tools = prompt.tools if isinstance(prompt, Chat) else ()
         if not needs_grammar(request, tools):
             return None
+        if request.stop_tokens:  # llguidance would need a tokenizer of its own for each set.
+            message = "stop_token_ids: cannot be used with a schema or a constrained tool call."
+            raise Failure(FailureKind.INVALID, message, "stop_token_ids")
         reply_format = self.tokenizer.reply_format if is_chat else ReplyFormat()
         prompt_tail = self.tokenizer.prompt_tail(tokens) if is_chat else ""
         closed = not reply_format.harmony and prompt_tail.rstrip().endswith(reply_format.think_end)
-        ll_tokenizer = self.tokenizer.llguidance_tokenizer(
-            self._end_tokens, self.card.vocabulary or 0
-        )
+        ll_tokenizer = self.tokenizer.llguidance_tokenizer(end_tokens, self.card.vocabulary or 0)
         return GrammarBuilder(self.tokenizer, reply_format, ll_tokenizer).build(
             request,
             tools,
             in_reasoning=initial_section(prompt_tail, reply_format) is ReplySection.REASONING,
             may_reason=reply_format.thinks and not closed,
         )
+
+
+def _thinking_budget(request: Request, prompt: Prompt, max_tokens: int) -> ThinkingBudget | None:
+    """The request's budget, if reasoning could spend it and leave room for an answer."""
+    tokens = request.thinking_budget
+    if tokens is None or tokens + 1 >= max_tokens or not isinstance(prompt, Chat):
+        return None
+    return None if prompt.continues else ThinkingBudget(tokens, may_call_tools=bool(prompt.tools))
 
 
 def find_snapshot_points(

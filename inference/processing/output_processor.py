@@ -48,7 +48,7 @@ class OutputProcessor:
             section = initial_section(tail, reply_format)
             if prompt.continues:
                 section = ReplySection.CONTENT
-            is_json = request.schema is not None
+            is_json = request.is_structured
             unmarked = () if is_json else _unconstrained_tools(request, prompt)
             self._parser = ReplyParser(
                 reply_format, section, prompt.tools, is_json=is_json, unmarked=unmarked
@@ -56,6 +56,7 @@ class OutputProcessor:
         self._stops = StopScanner(request.stop)
         self._one_call_only = not request.tool_choice.parallel
         self._wants_logprobs = request.logprobs is not None
+        self._context_is_limit = engine_request.max_tokens < (request.max_tokens or 0)
         self._echo_pending = request.echo
         self._prompt_logprobs: list[OutputToken] = []
         self._logprobs: list[Logprob] = []  # Of tokens whose text is still held back.
@@ -154,9 +155,9 @@ class OutputProcessor:
         if self._should_stop or finish is FinishReason.STOP:
             finish = FinishReason.CALLS if self._has_called else FinishReason.STOP
         self.finished = True
-        events.append(
-            ChoiceFinished(self._index, finish, self._stops.found, self._reasoning_tokens)
-        )
+        is_full = finish is FinishReason.LENGTH and self._context_is_limit
+        stop = self._stops.found
+        events.append(ChoiceFinished(self._index, finish, stop, self._reasoning_tokens, is_full))
 
     def _echo(self) -> TextDelta:
         """The prompt as the first event, with its tokens' logprobs if they were asked for."""

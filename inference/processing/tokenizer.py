@@ -55,10 +55,10 @@ class Tokenizer:
         if add_special_tokens and self._adds_bos and tokens[:1] == tokens[1:2]:
             tokens = tokens[1:]  # The text already began with a BOS token.
         for other in others:
-            tokens += self._encode_continuation(other)
+            tokens += self.encode_continuation(other)
         return tuple(tokens)
 
-    def _encode_continuation(self, text: str) -> Tokens:
+    def encode_continuation(self, text: str) -> Tokens:
         """Encodes `text` as if after a line break, or SentencePiece would prepend a space."""
         encode = partial(self.encode, add_special_tokens=False)
         before, both = encode("\n"), encode(f"\n{text}")

@@ -9,6 +9,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -17,17 +18,25 @@ from inference.backend.base.arrays import as_numpy
 from inference.backend.sampling.grammar import GrammarMatcher
 from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest, SamplingParams
+from inference.processing.thinking_budget import ReasoningLimiter
 
 MIN_TEMPERATURE = 1e-5  # Below this a temperature is greedy; dividing by it could overflow.
 
 
 class Sampler:
-    """One sequence's sampling state. It stays on the device: only a grammar reads a token back."""
+    """One sequence's sampling state. It stays on the device.
+
+    Only a grammar and a thinking budget read each token back.
+    """
 
     def __init__(
-        self, request: EngineRequest, vocabulary: int, constraint: GrammarMatcher | None = None
+        self,
+        request: EngineRequest,
+        vocabulary: int,
+        constraint: GrammarMatcher | None = None,
+        limiter: ReasoningLimiter | None = None,
     ) -> None:
-        self.grammar_matcher = constraint
+        self.grammar_matcher, self._limiter = constraint, limiter
         self.request, params = request, request.sampling
         self.last: tuple[mx.array, int] | None = None  # The last step's tokens, and this one's row.
         self._bias: mx.array | None = None  # [vocabulary]
@@ -40,14 +49,22 @@ class Sampler:
         if repeats or params.presence_penalty or params.frequency_penalty:
             self._counts = _token_counts(request.reply, vocabulary)
             self._in_prompt = _token_counts(request.prompt, vocabulary) > 0
+        self._recent: mx.array | None = None  # The tokens in the repetition penalty's window.
+        if repeats and params.repetition_window >= 0:
+            known = request.prompt + request.reply
+            self._recent = mx.array(
+                known[max(0, len(known) - params.repetition_window) :], mx.int32
+            )
+        self._tokens_before_end = request.min_tokens - len(request.reply)
 
     @property
     def adjusts(self) -> bool:
-        """Whether a logit bias, a penalty or a grammar applies, so that `adjust` must run."""
-        return any(rule is not None for rule in (self._bias, self._counts, self.grammar_matcher))
+        """Whether a logit bias, a penalty or a mask applies, so that `adjust` must run."""
+        rules = (self._bias, self._counts, self.grammar_matcher, self._limiter)
+        return self._tokens_before_end > 0 or any(rule is not None for rule in rules)
 
     def adjust(self, logits: mx.array) -> mx.array:
-        """Applies the penalties, the grammar's mask and the logit bias to `logits` [vocabulary].
+        """Applies the penalties, the token mask and the logit bias to `logits` [vocabulary].
 
         The repetition penalty counts the prompt too, as in transformers. The presence and frequency
         penalties count only the reply, as at OpenAI.
@@ -56,22 +73,50 @@ class Sampler:
         if self._counts is not None:
             in_reply, penalty = self._counts > 0, params.repetition_penalty
             penalized = mx.where(logits < 0, logits * penalty, logits / penalty)
-            logits = mx.where(in_reply | self._in_prompt, penalized, logits)
+            logits = mx.where(self._is_repeated(in_reply), penalized, logits)
             logits -= self._counts * params.frequency_penalty
             logits -= in_reply * params.presence_penalty
-        if self.grammar_matcher:
-            # Read through NumPy: an MLX index operation would queue behind the current step.
-            last = int(as_numpy(self.last[0])[self.last[1]]) if self.last else None
-            logits = mx.where(
-                mx.array(self.grammar_matcher.next_token_mask(last)), logits, -math.inf
-            )
+        if (mask := self._next_token_mask(logits.size)) is not None:
+            logits = mx.where(mx.array(mask), logits, -math.inf)
         return logits if self._bias is None else logits + self._bias
+
+    def _is_repeated(self, in_reply: mx.array) -> mx.array:
+        if self._recent is None:
+            return in_reply | self._in_prompt
+        uses = mx.zeros(in_reply.shape)
+        return (uses.at[self._recent].add(1) if self._recent.size else uses) > 0
+
+    def _next_token_mask(self, vocabulary: int) -> Any:
+        """The NumPy mask of tokens that may come next, or None for all. A grammar comes first."""
+        matcher, limiter, last = self.grammar_matcher, self._limiter, None
+        if self.last and (matcher or limiter):
+            # Read through NumPy: an MLX index operation would queue behind the current step.
+            last = int(as_numpy(self.last[0])[self.last[1]])
+        allowed = matcher.next_token_mask(last) if matcher else None
+        banned = [*self.request.end_tokens] if self._tokens_before_end > 0 else []
+        forced = None
+        if limiter:
+            if last is not None:
+                limiter.consume(last)
+            forced, self._limiter = limiter.forced, limiter if limiter.is_active else None
+            banned += [] if limiter.banned is None else [limiter.banned]
+        if forced is None and not banned:
+            return allowed
+        wanted = np.full(vocabulary, forced is None)
+        listed = banned if forced is None else [forced]
+        wanted[[token for token in listed if token < vocabulary]] = forced is not None
+        if allowed is not None:
+            wanted &= allowed
+        return wanted if wanted.any() else allowed
 
     def accept(self, tokens: mx.array, row: int) -> None:
         """Records `tokens[row]` as this sequence's next token, without evaluating it."""
         self.last = tokens, row
         if self._counts is not None:
             self._counts = self._counts.at[tokens[row]].add(1)
+        if self._recent is not None and (window := self.request.sampling.repetition_window):
+            self._recent = mx.concatenate([self._recent, tokens[row : row + 1]])[-window:]
+        self._tokens_before_end -= 1
 
     def rng_key(self, position: int) -> bytes:
         """The 8 bytes of the random key for the token at `position`."""
@@ -153,7 +198,7 @@ def verify(logits: mx.array, sampler: Sampler, first: int, draft_tokens: Sequenc
     positions = range(first, first + len(draft_tokens) + 1)
     if not sampler.adjusts:
         return sample(logits, [sampler] * len(positions), positions)
-    # One by one, so that penalties and the grammar never count a token after a rejected draft.
+    # One by one, so that no penalty or mask ever counts a token after a rejected draft.
     tokens = []
     for row, draft_token in enumerate((*draft_tokens, None)):
         tokens.append(sample(logits[row : row + 1], [sampler], [positions[row]]))

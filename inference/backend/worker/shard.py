@@ -34,6 +34,7 @@ from inference.core.spec import Dtype
 from inference.core.step import Block, Packet, Step, StepKind
 from inference.core.time_sharing import before_switch
 from inference.prefix_cache.disk import LayerBlock
+from inference.processing.thinking_budget import ReasoningLimiter
 from inference.processing.tokenizer import Tokenizer
 from inference.spec_decode.proposers import DraftRequest
 
@@ -82,7 +83,7 @@ class ModelShard:
         tokenizer: Callable[[], Tokenizer],
         footprint: Footprint | None,
     ) -> None:
-        """`tokenizer` loads the model's tokenizer, which only a grammar needs."""
+        """`tokenizer` loads the model's tokenizer, for a grammar or a thinking budget."""
         self._tokenizer = cache(tokenizer)
         self.vocabulary = capabilities.vocabulary
         # Only the head schedules, and the trials behind these two take seconds.
@@ -299,7 +300,8 @@ class ModelShard:
     def _make_sampler(self, request: EngineRequest) -> Sampler:
         size = self.vocabulary
         constraint = GrammarMatcher(request, size, self._tokenizer) if request.grammar else None
-        return Sampler(request, size, constraint)
+        limiter = ReasoningLimiter(request, self._tokenizer()) if request.thinking_budget else None
+        return Sampler(request, size, constraint, limiter)
 
 
 def _sample_step(step: Step, logits: mx.array, samplers: list[Sampler]) -> SamplerOutput:

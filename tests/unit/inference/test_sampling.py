@@ -44,6 +44,8 @@ def test_tokens_follow_the_distribution_asked_for(on_mlx, settings, weights):
     ("settings", "expected"),
     [
         ({"repetition_penalty": 2}, [2, -8, 2, 4]),
+        ({"repetition_penalty": 2, "repetition_window": 3}, [4, -8, 2, 4]),
+        ({"repetition_penalty": 2, "repetition_window": 0}, [4, -4, 4, 4]),
         ({"presence_penalty": 1}, [4, -5, 3, 4]),
         ({"frequency_penalty": 1}, [4, -5, 2, 4]),
     ],
