@@ -9,7 +9,8 @@ INDEX = "model.safetensors.index.json"
 PART_FOLDERS = ("[0-9]*_*", "voices", "*tokenizer*", "*codec*", "*vocoder*")
 
 _PLAIN_NAME = re.compile(r"(\w[\w.+ -]*/)?\w[\w.+ -]*")
-_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d{1,5})\.safetensors")
+# The total is bounded, since a name is made for each missing file. DeepSeek pads it to six digits.
+_NUMBERED = re.compile(r"(.*)-(\d+)-of-(0*\d{1,5})\.safetensors")
 _MTP_TENSOR = re.compile(r"(^|\.)mtp\.")
 
 
@@ -39,6 +40,11 @@ def main_weights(names: Collection[str], weight_map: Mapping[str, str]) -> set[s
 def part_weights(names: Iterable[str]) -> list[str]:
     """The weights in subfolders, such as a speech model's codec."""
     return matching(names, [f"{folder}/*.safetensors" for folder in PART_FOLDERS])
+
+
+def is_numbered(name: str) -> bool:
+    """Whether the file is one of a set, as model-00001-of-00002.safetensors is."""
+    return bool(_NUMBERED.fullmatch(name))
 
 
 def is_weights(name: str) -> bool:

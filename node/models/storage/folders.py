@@ -1,7 +1,6 @@
 """Models in the user's folders and the Hugging Face cache, which are only read. Calls block."""
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from inference.backend.base.model_kinds import kind_of
 from inference.core.failures import Failure, FailureKind
+from inference.core.weight_files import is_numbered
 from networking.transport import hub
 from node.cluster.inventory import ModelCopy, ModelRevision, Place
 from node.models.storage import files
@@ -25,7 +25,6 @@ from node.models.storage.pieces import Chunk, Piece, checksum
 
 # How long a folder in which only some shards have been replaced counts as still being updated.
 UPDATE_SECONDS = 600.0
-_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -148,7 +147,7 @@ class ModelFolder:
         def is_unchanged(name: str) -> bool:  # Without the ctime, which chmod changes.
             return _stat_key(self._stats[name])[:-1] == _stat_key(before._stats[name])[:-1]
 
-        shards = set(filter(_SHARD.fullmatch, self._stats.keys() & before._stats.keys()))
+        shards = set(filter(is_numbered, self._stats.keys() & before._stats.keys()))
         old = set(filter(is_unchanged, shards & (before.old_shards or shards)))
         written_at = max((self._stats[name].st_ctime for name in shards - old), default=0.0)
         self.old_shards = old if time.time() < written_at + UPDATE_SECONDS else set()

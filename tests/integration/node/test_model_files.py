@@ -19,6 +19,7 @@ from inference.backend.loader.tensor_origins import tensors_read_in_building, un
 from inference.core.failures import Failure
 from inference.core.request import EngineRequest, SamplingParams
 from inference.core.spec import Device, Shard
+from inference.core.weight_files import is_numbered, main_weights
 from networking.transport import hub
 from node.base.config import Config
 from node.cluster.inventory import ModelCopy, ModelRevision, are_same_files, is_outdated, preferred
@@ -52,6 +53,12 @@ def manifest_of(folder, model="tiny"):
 
 def every_piece(entry):
     return sorted(piece for parts in entry.tensors().values() for piece in parts)
+
+
+@pytest.mark.parametrize("total", ["00003", "000003"])
+def test_a_numbered_set_names_its_missing_files(total):
+    names = [f"model-0000{number}-of-{total}.safetensors" for number in (1, 2, 3)]
+    assert main_weights(names[1:2], {}) == set(names) and all(map(is_numbered, names))
 
 
 def folder_copy(stamp, fingerprint=None, modified=0, replaces=(), share="whole"):
