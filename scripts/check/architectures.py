@@ -32,6 +32,7 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_config, load_model
 
+from inference.backend.compat.corrected_models import model_classes
 from inference.backend.gateway import Backend
 from inference.core.concurrency import together
 from inference.core.outputs import OutputToken
@@ -114,9 +115,8 @@ def references(folder: Path, requests: list[EngineRequest]) -> list[list[OutputT
         generate = partial(vlm_step, model=model, prefill_step_size=chunk, **options)
         prompts = [mx.array([request.prompt]) for request in requests]
     else:
-        generate = partial(
-            generate_step, model=load_model(folder)[0], prefill_step_size=TINY_SCHEDULER.chunk
-        )
+        model, _ = load_model(folder, get_model_classes=model_classes)
+        generate = partial(generate_step, model=model, prefill_step_size=TINY_SCHEDULER.chunk)
         prompts = [mx.array(request.prompt) for request in requests]
     replies = (
         generate(prompt, max_tokens=request.max_tokens)
@@ -181,10 +181,7 @@ async def check(
                 raise Mismatch(f"no prefix was reused, cut at {split}")
         compare(drafted, expected[1], f"with draft tokens, cut at {split}")
         compare(alone, expected[0], f"alone, cut at {split}")
-        # The last request resumes from the prefix cache, so its chunks differ from the reference's.
-        # For a model that cannot verify drafts, other chunks change mlx-lm's own answer too.
-        comparable = len(requests) - (not ring.shards[0].supports_speculation)
-        for got, wanted in zip(beside[:comparable], expected, strict=False):
+        for got, wanted in zip(beside, expected, strict=True):
             compare(got, wanted, f"beside other requests, cut at {split}")
     return Outcome(
         profile.why_whole, ring.shards[0].supports_batching, ring.shards[0].supports_speculation

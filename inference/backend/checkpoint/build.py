@@ -16,6 +16,7 @@ from typing import Any
 from mlx_lm.utils import load_config, load_model
 
 from inference.backend.base.folders import cast, has_vision, read_json
+from inference.backend.compat.corrected_models import has_corrected_class, model_classes
 from inference.backend.compat.families import is_in_mlx_lm, is_in_mlx_vlm
 from inference.backend.compat.rope import apply_rope_scaling
 from inference.backend.compat.text_models import (
@@ -84,7 +85,9 @@ def build_model(
         if takes_images:
             return VisionModel(whole, partial(ImageProcessor, path, trust_remote_code))
         return VlmTextModel(whole)
-    model, _ = load_model(path, lazy=True, trust_remote_code=trust_remote_code)
+    model, _ = load_model(
+        path, lazy=True, trust_remote_code=trust_remote_code, get_model_classes=model_classes
+    )
     return cast(model, dtype)
 
 
@@ -128,7 +131,7 @@ def normalized_checkpoint(path: Path, **overrides: Any) -> Iterator[Path]:
 
 def is_corrected(model: Any) -> bool:
     """Whether `model` may compute other values than it would if MLX's own loader had built it."""
-    return has_flag(model, _CORRECTED)
+    return has_flag(model, _CORRECTED) or has_corrected_class(model)
 
 
 def _apply_ignored_config(model: Any, config: Config) -> bool:

@@ -95,7 +95,7 @@ class MiniatureSpec:
             raise ValueError(f"the miniature would have {sum(sizes):,} weights")
         # MLX would crash on an empty weight or an index out of range, rather than raise.
         ids = (a for a in text.values() if isinstance(a, mx.array) and not is_float(a))
-        if not min(sizes) or any(array.max() >= VOCABULARY for array in ids):
+        if not min(sizes) or any((array >= VOCABULARY).any() for array in ids):
             raise ValueError("the miniature has an empty weight, or a token past its vocabulary")
         model.update(tree_map_with_path(randomized, model.parameters()))
         return model
