@@ -7,6 +7,7 @@ Each applies to the whole process, so install one only from the MLX thread.
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -40,6 +41,55 @@ def attend_without_plans(q: mx.array, k: mx.array, v: mx.array, **options: Any) 
         return _mlx_attention(q, k, v, **options)
     wide_q, wide_k, wide_v = (array.astype(mx.float32) for array in (q, k, v))
     return _mlx_attention(wide_q, wide_k, wide_v, **options).astype(mx.result_type(q, k, v))
+
+
+class AttendingArray(mx.array):
+    """Keys or values that may know a quicker way to be attended to than by MLX's own kernel.
+
+    Whatever is computed from one is a plain array, and changing one in place clears `source`.
+    """
+
+    source: Any = None  # What the array is lazily computed from.
+
+    def attend(self, queries: mx.array, values: mx.array, **options: Any) -> mx.array | None:
+        """Attention with this array as its keys, or None to leave it to MLX."""
+        raise NotImplementedError
+
+
+def _clearing_source(name: str) -> Callable[..., Any]:
+    def change(self: AttendingArray, *args: Any) -> Any:
+        self.source = None
+        return getattr(mx.array, name)(self, *args)
+
+    return change
+
+
+for _name in (
+    "setitem",
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "ifloordiv",
+    "imod",
+    "ipow",
+    "imatmul",
+):
+    setattr(AttendingArray, f"__{_name}__", _clearing_source(f"__{_name}__"))
+
+
+def let_keys_attend() -> None:
+    """Makes MLX's attention ask an AttendingArray first, for the rest of the process."""
+    attention = mx.fast.scaled_dot_product_attention
+    if getattr(attention, "func", None) is not _attend_by_keys:
+        mx.fast.scaled_dot_product_attention = partial(_attend_by_keys, attention)
+
+
+def _attend_by_keys(
+    attention: Any, /, q: mx.array, k: mx.array, v: mx.array, **options: Any
+) -> Any:
+    result = k.attend(q, v, **options) if isinstance(k, AttendingArray) else None
+    return attention(q, k, v, **options) if result is None else result
 
 
 def lock_wired_limit() -> None:

@@ -1,8 +1,11 @@
-"""Quantized KV: plain caches store quantized rows, and a layer is handed them dequantized.
+"""Quantized KV: caches store quantized rows, and a layer is handed them lazily dequantized.
 
 A row is one token's key or value in one head. mlx-lm's and mlx-vlm's quantized caches need
 attention code that knows them, and batch apart from the rest. Here a quantized row is only a
 narrower row in an ordinary KVCache, so any model runs, batches and caches prefixes as usual.
+
+If a layer passes those very arrays to MLX's attention in a short step, the attention reads the
+packed rows instead, and the dequantized ones are never computed.
 """
 
 from functools import cache
@@ -11,11 +14,33 @@ from typing import Any, Protocol
 import mlx.core as mx
 
 from inference.backend.compat.layer_caches import KVCacheProxy, LayerCaches, PartKey, map_parts
+from inference.backend.compat.patches import AttendingArray, let_keys_attend
 from inference.backend.compat.turboquant import TurboQuant
+from inference.backend.kv_cache.packed_attention import PackedRows, attend_packed
 from inference.core.footprint import KvBits
 
 _WORD_BITS = 32  # Rows whose width is no multiple of this stay unquantized.
 _TURBO_TEMPORARIES = 16  # Bytes for each value: TurboQuant decodes through 32-bit arrays.
+# The longest step that attends over packed rows. That is not fused, so it holds every score.
+MAX_PACKED_QUERIES = 8
+
+
+class _Dequantized(AttendingArray):
+    """Lazily dequantized rows, whose `source` is the PackedRows."""
+
+    def attend(self, queries: mx.array, values: mx.array, **options: Any) -> mx.array | None:
+        if not (self.source and isinstance(values, _Dequantized) and values.source):
+            return None
+        given = {name: value for name, value in options.items() if value is not None}
+        is_supported = (
+            given.keys() <= {"scale", "mask", "sinks"}
+            and queries.ndim == 4
+            and len(queries) == len(self)
+            and queries.shape[2] <= MAX_PACKED_QUERIES
+            and queries.dtype == self.dtype == values.dtype
+            and self.source.group_size == values.source.group_size == 64  # As CUDA's tiles need.
+        )
+        return attend_packed(queries, self.source, values.source, **given) if is_supported else None
 
 
 class _Codec(Protocol):
@@ -30,7 +55,7 @@ class _AffineCodec:
     """MLX's quantization, with each group's scale and bias after the words."""
 
     def __init__(self, width: int, bits: int) -> None:
-        self._format = _group_size(width), bits
+        self._width, self._format = width, (_group_size(width), bits)
         self._words = width * bits // _WORD_BITS
 
     def encode(self, rows: mx.array) -> mx.array:
@@ -39,7 +64,10 @@ class _AffineCodec:
 
     def decode(self, quantized: mx.array, dtype: mx.Dtype) -> mx.array:
         scales, biases = mx.split(quantized[..., self._words :].view(dtype), 2, axis=-1)
-        return mx.dequantize(quantized[..., : self._words], scales, biases, *self._format)
+        codes = quantized[..., : self._words]
+        rows = _Dequantized(mx.dequantize(codes, scales, biases, *self._format))
+        rows.source = PackedRows(quantized, self._width, dtype, *self._format)
+        return rows
 
 
 class _TurboCodec:
@@ -79,6 +107,7 @@ def with_quantized_kv(
     """The caches to hand to one forward, with each `plain` part wrapped if `kv_bits` is set."""
     if not kv_bits:
         return layer_caches
+    let_keys_attend()
     return map_parts(
         layer_caches, lambda key, part: _QuantizingCache(part, kv_bits) if key in plain else part
     )

@@ -213,10 +213,15 @@ def test_quantized_kv_is_close_and_same_split_batched_and_cached(backend, wide, 
 
 
 @pytest.mark.parametrize("kv_bits", [None, "8", "4", "turbo3"])
-def test_admission_counts_the_real_size_of_kv(backend, wide, kv_bits):
-    def memory_use():
-        import mlx.core as mx
+def test_admission_counts_the_real_size_of_kv(backend, wide, kv_bits, request):
+    import mlx.core as mx
 
+    # A small array may otherwise get a freed buffer of up to twice its size.
+    limit = mx.set_cache_limit(0)
+    request.addfinalizer(lambda: mx.set_cache_limit(limit))
+    mx.clear_cache()
+
+    def memory_use():
         gc.collect()  # Or earlier tests' garbage might be freed between the two readings.
         mx.synchronize()
         return mx.get_active_memory()
