@@ -78,25 +78,26 @@ async def run_stage(
     send: Callable[[Packet], None],
 ) -> None:
     """Run each packet of `inbox` in order, and send it on. A stage decides nothing itself."""
-    running = Mailbox[asyncio.Future[Packet]]()
+    running, loop = Mailbox[asyncio.Future[StepKind]](), asyncio.get_running_loop()
 
-    def timed(packet: Packet, arrived: float) -> Packet:
+    def forward_and_send(packet: Packet, arrived: float) -> StepKind:
         started = time.perf_counter()
         done = shard.forward(packet)
         timing = Timing(started - arrived, time.perf_counter() - started)
-        return replace(done, timings=(*packet.timings, timing))
+        # The loop wakes to send it, and not first to resolve this job's future.
+        loop.call_soon_threadsafe(send, replace(done, timings=(*packet.timings, timing)))
+        return packet.step.kind
 
     async def receive() -> None:
         async for packet in inbox:
-            running.put(executor.submit(timed, packet, time.perf_counter()))
+            running.put(executor.submit(forward_and_send, packet, time.perf_counter()))
 
-    async def send_on() -> None:
+    async def prebuild_after_decoding() -> None:
         async for job in running:
-            send(packet := await job)
-            if packet.step.kind is StepKind.DECODE:
+            if await job is StepKind.DECODE:
                 await prebuild_graphs(shard, executor)
 
-    await race(receive(), send_on())
+    await race(receive(), prebuild_after_decoding())
 
 
 async def prebuild_graphs(shard: LoadedShard, executor: Executor) -> None:

@@ -105,9 +105,9 @@ class _Channel:
         )
         options = (*GRPC_OPTIONS, ("grpc.ssl_target_name_override", TLS_NAME))
         channel = grpc.aio.secure_channel(address, tls, options)
-        self.stub: Any = PeerStub(channel)
         path = f"/{_CALL_SERVICE}/{_CALL_METHOD}"
-        self.stub.Call = channel.unary_stream(path, pb.Request.SerializeToString)
+        self.stub = PeerStub(channel)
+        self.call = channel.unary_stream(path, pb.Request.SerializeToString)
         self.close = channel.close
 
 
@@ -130,8 +130,10 @@ class PeerClient:
         deadline = _now() + timeout
         while True:
             try:
-                async with self._calling() as stub:
-                    reply: pb.Greeting = await stub.Greet(greeting, timeout=deadline - _now())
+                async with self._calling() as channel:
+                    reply: pb.Greeting = await channel.stub.Greet(
+                        greeting, timeout=deadline - _now()
+                    )
                     return reply
             except CallFailed as error:
                 raise Unreachable(*error.args) from error
@@ -153,8 +155,8 @@ class PeerClient:
         request, has_reply = pb.Request(method=method, body=body, caller=self._caller), False
         while True:
             try:
-                async with self._calling() as stub:
-                    call = stub.Call(request)
+                async with self._calling() as channel:
+                    call = channel.call(request)
                     try:
                         while (reply := await read_reply(call.read)) is not None:
                             has_reply = True
@@ -193,9 +195,9 @@ class PeerClient:
     async def _renew(self) -> bool:
         """Whether the peer answered under the current key, and so keeps this client's calls."""
         try:
-            async with self._calling() as stub:
+            async with self._calling() as channel:
                 timeout = max(0.0, self.rotation_deadline - _now())
-                await stub.Renew(pb.Renewal(caller=self._caller), timeout=timeout)
+                await channel.stub.Renew(pb.Renewal(caller=self._caller), timeout=timeout)
         except (Unreachable, CallFailed):
             return False
         return True
@@ -207,13 +209,13 @@ class PeerClient:
         return True
 
     @asynccontextmanager
-    async def _calling(self) -> AsyncIterator[Any]:
-        """The stub for one call. An earlier key's channel closes with its last call."""
+    async def _calling(self) -> AsyncIterator[_Channel]:
+        """The channel for one call. An earlier key's closes with its last call."""
         channel = self._channel
         self._calls[channel] += 1
         try:
             with _translating_errors():
-                yield channel.stub
+                yield channel
         finally:
             self._calls -= Counter([channel])
             if channel is not self._channel and channel not in self._calls:
