@@ -42,8 +42,11 @@ AWAKE_POLL_SECONDS = 1.0
 ALL_INTERFACES = "0.0.0.0"
 
 
-async def run_node(config: Config) -> None:
-    """Run a node until SIGINT, SIGTERM or POST /shutdown, and then drain it."""
+async def run_node(config: Config, announce: Callable[[str], None]) -> None:
+    """Run a node until SIGINT, SIGTERM or POST /shutdown, and then drain it.
+
+    `announce` is given the banner once the node serves.
+    """
     stop = _stop_on_signals()
     allow_open_files(4 * MAX_CONNECTIONS)
     mac, addresses = this_mac(), usable_addresses(config.interface)
@@ -87,12 +90,13 @@ async def run_node(config: Config) -> None:
     host, port = sockets[0].getsockname()[:2]
     record = RunningNode(own.id, own.name, config.host, config.interface, port, config.open)
     async with AsyncExitStack() as running:
+        # `node stop` waits for the record to go, so it outlasts both ports.
+        running.enter_context(register_running(config.home, record))
         running.push_async_callback(endpoint.stop)
         await endpoint.start()
         await http.start(sockets)
         running.push_async_callback(http.stop)
-        running.enter_context(register_running(config.home, record))
-        print(banner(config, own, host, port, services.registry.ids(), tls.names), flush=True)
+        announce(banner(config, own, host, port, services.registry.ids(), tls.names))
         initial = NetworkState(own.fingerprint, own.hosts)
         tasks = [
             membership.run(),

@@ -11,7 +11,7 @@ import sys
 COMMANDS = frozenset(
     {
         *("start", "demo", "key", "status", "chat", "models", "pull", "rm", "load", "unload"),
-        *("plan", "invite", "join", "doctor", "bench", "service"),
+        *("plan", "invite", "join", "doctor", "bench", "service", "launch", "stop", "logs"),
         *("--help", "--install-completion", "--show-completion"),
     }
 )

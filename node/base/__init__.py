@@ -2,6 +2,7 @@
 
 - config: a node's options, and the parsers of their values
 - home: the cluster key file and the records of running nodes
+- log_file: writing, rotating and reading a home's log
 - macos: calls to macOS's programs, and the machine's names and identity
 - process: a node as a child process
 - sockets: binding listening sockets

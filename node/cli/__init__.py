@@ -5,6 +5,8 @@ The commands:
 - start, status, chat, plan, bench, demo: the command of the same name
 - models: `models`, `load`, `unload`, `pull` and `rm`
 - pairing: `invite`, `join` and `key`, with their networking in invitations
+- running: `stop` and `logs`
+- launch: `launch`, with each agent's configuration in agents, and its way into TLS in tunnel
 - service: `service`, with launchd and systemd in service_managers
 - doctor: `doctor` and its checks
 
@@ -16,15 +18,28 @@ What they share:
 - display: tables and progress bars
 
 A command's docstring is its `--help` text. `--help` imports every command's module, so a command
-imports what is slow only when it runs. That includes client, channels, display, invitations
-and service_managers. This package may import every other part of `node` but the launcher.
+imports what is slow only when it runs. That includes client, channels, display, invitations,
+tunnel and service_managers. This package may import every other part of `node` but the launcher.
 """
 
 from typing import Annotated
 
 import typer
 
-from node.cli import bench, chat, demo, doctor, models, pairing, plan, service, start, status
+from node.cli import (
+    bench,
+    chat,
+    demo,
+    doctor,
+    launch,
+    models,
+    pairing,
+    plan,
+    running,
+    service,
+    start,
+    status,
+)
 
 app = typer.Typer(
     help="ringlet turns several Macs into one inference server.",
@@ -56,9 +71,12 @@ def _options(
 # In the order of --help. A new command also goes in `node.launcher.COMMANDS`.
 for command in (
     start.start,
+    running.stop,
+    running.logs,
     demo.demo,
     status.status,
     chat.chat,
+    launch.launch,
     bench.bench,
     doctor.doctor,
     models.models,

@@ -25,6 +25,14 @@ class NodeNotFound(UsageError):
     """No node is running in the home, or none answers at the address."""
 
 
+class NodeRefused(UsageError):
+    """A node answered with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 @dataclass
 class Client:
     """A blocking client for one node's HTTP API. It raises a failed request as a UsageError."""
@@ -71,7 +79,7 @@ class Client:
                         self._channel = open_channel(self.url, self.home, by_cluster_key=True)
                         response = stack.enter_context(self._send(self._channel, path, body))
                 if response.status >= 300:
-                    raise UsageError(self._error_message(response))
+                    raise NodeRefused(self._error_message(response), response.status)
                 yield response
         except ssl.SSLCertVerificationError as error:
             raise UsageError(f"The node at {self.url} has changed its key.") from error

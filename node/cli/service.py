@@ -30,6 +30,7 @@ def install(
 ) -> None:
     """Install and start the service. Takes every option of `node start`."""
     from node.base.home import KEY_IGNORED, adopt_given_key, cluster_key
+    from node.base.log_file import log_path
     from node.cli.service_managers import ServiceSpec, installed_service, service_manager
     from node.cli.start import check_options
 
@@ -54,7 +55,7 @@ def install(
             earlier.uninstall()
         # -P: a folder named `node` in the working directory must not shadow this package.
         command = [sys.executable, "-P", "-m", "node", "start", *arguments]
-        advice = manager.install(ServiceSpec(command, variables, Path.cwd(), home / "service.log"))
+        advice = manager.install(ServiceSpec(command, variables, Path.cwd(), log_path(home)))
         echo(f"Installed {manager.path}, and started it.\n{advice}")
 
 

@@ -26,7 +26,7 @@ class ServiceSpec:
     command: Sequence[str]
     variables: Mapping[str, str]
     folder: Path  # The working directory.
-    log: Path  # For launchd only: systemd has its journal.
+    log: Path  # Takes the standard streams under launchd. systemd has its journal.
 
 
 class Launchd:
@@ -71,7 +71,7 @@ class Launchd:
             "macOS may deny it Local Network access without asking. Run `node status`, which says "
             "if it has. With --daemon it needs no permission."
         )
-        return f"Its log is {spec.log}." + ("" if self._daemon else f"\n{advice}")
+        return f"`node logs` shows its log, {spec.log}." + ("" if self._daemon else f"\n{advice}")
 
     def uninstall(self) -> None:
         self._unload()
@@ -115,7 +115,7 @@ class Systemd:
         for arguments in (["daemon-reload"], ["enable", SERVICE_NAME], ["restart", SERVICE_NAME]):
             _check(self._systemctl(*arguments))
         return (
-            f"Its log: journalctl --user -u {SERVICE_NAME}\n"
+            f"Its log: `node logs`, or journalctl --user -u {SERVICE_NAME}\n"
             "To keep it running while you are logged out: loginctl enable-linger"
         )
 

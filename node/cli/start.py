@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -24,6 +24,9 @@ from node.base.config import (
     usable_addresses,
 )
 from node.cli.common import PORT_SETTINGS, Home, checked_ttl, env_option, one_line_errors
+
+if TYPE_CHECKING:
+    from node.base.log_file import LogFile
 
 M_ARENA_MAX = -8  # From malloc.h.
 
@@ -180,20 +183,48 @@ def _run(config: Config) -> None:
     """Set up the process, run the node until it stops, and exit. Never returns."""
     import asyncio
     import ctypes
-    import logging
     import platform
+    import traceback
+
+    from node.base.log_file import STDERR, STDOUT
 
     if platform.libc_ver()[0] == "glibc":  # glibc cannot fully release a per-thread arena.
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log_file = _set_up_logging(config)
     from node.app import run_node
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%X")
-    for package in ("node", "inference", "networking"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    def announce(text: str) -> None:
+        print(text, flush=True)
+        if STDOUT not in log_file.streams:
+            log_file.write(f"{text}\n")
+
     # After an error, a loop left to the garbage collector may print a traceback as Python exits.
     with closing(asyncio.new_event_loop()) as loop:
-        loop.run_until_complete(run_node(config))
+        try:
+            loop.run_until_complete(run_node(config, announce))
+        except Exception as error:
+            if STDERR not in log_file.streams:
+                is_expected = isinstance(error, UsageError | OSError)
+                log_file.write(f"Error: {error}\n" if is_expected else traceback.format_exc())
+            raise
         # Threads may be deep in a load or a download, which nothing can interrupt.
         sys.stdout.flush()
         os._exit(0)
+
+
+def _set_up_logging(config: Config) -> "LogFile":
+    """Log to the home's file, and to stderr unless that is the same file."""
+    import logging
+
+    from node.base.log_file import STDERR, LogFile
+
+    log_file, root = LogFile(config.home), logging.getLogger()
+    if STDERR not in log_file.streams:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%X")
+    layout = "%(asctime)s %(node)s %(levelname)s %(message)s"
+    log_file.setFormatter(logging.Formatter(layout, "%Y-%m-%d %X", defaults={"node": config.name}))
+    root.addHandler(log_file)
+    for package in ("node", "inference", "networking"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    return log_file

@@ -1,5 +1,6 @@
 """Per-model settings, profiles, pins and aliases, kept in settings.toml and equal on every node.
 
+- mistakes: the causes of lines that are not TOML
 - schema: what can be set, and its validation
 - names: from a name to a model, a profile and the tables of settings that apply
 - ledger: a last-writer-wins map of all values, which is what nodes exchange

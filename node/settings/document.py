@@ -1,6 +1,7 @@
 """The text of settings.toml: parsing it, and changing values without losing comments or layout."""
 
 import json
+import re
 import secrets
 import tomllib
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from node.settings.ledger import DELETED, Values, difference, encoded
+from node.settings.mistakes import line_at, quoted_line, syntax_cause
 from node.settings.schema import BadSetting, Key, flattened, nested, validate
 
 FORMAT = 1
@@ -38,17 +40,35 @@ def read(text: str) -> Values:
     """Parse and validate the text of settings.toml. Raises InvalidFile."""
     try:
         tables = tomllib.loads(text)  # Unlike tomlkit, it gives the line of a repeated key.
-        if tables.pop("version", FORMAT) != FORMAT:
+        if tables.pop("version", FORMAT) not in (FORMAT, str(FORMAT)):
             raise BadSetting(("version",), f"this ringlet reads only `version = {FORMAT}`")
         validate(tables)
     except tomllib.TOMLDecodeError as error:
-        last = f"line {len(text.splitlines())}"
-        raise InvalidFile(str(error).replace("end of document", last)) from error
+        raise InvalidFile(_syntax_message(text, str(error))) from error
     except BadSetting as error:
-        raise InvalidFile(f"{error}{_line_of(text, error.key)}") from error
+        raise InvalidFile(
+            _message(text, _line_of(text, error.key), error.problem, error.advice)
+        ) from error
     except (RecursionError, ValueError) as error:
         raise InvalidFile("a value in it is nested too deeply or is too long") from error
     return encoded(flattened(tables))
+
+
+def _syntax_message(text: str, error: str) -> str:
+    """The message for tomllib's `error`, which ends with its position."""
+    cause, _, position = error.rpartition(" (at ")
+    match = re.match(r"line (\d+)", position)
+    line = int(match[1]) if match else text.rstrip().count("\n") + 1
+    if cause.startswith(("Cannot overwrite", "Cannot declare", "Duplicate")):
+        return _message(text, line, "this name is given twice in its table")
+    return _message(text, line, syntax_cause(line_at(text, line)) or cause)
+
+
+def _message(text: str, line: int | None, cause: str, advice: str = "") -> str:
+    sentences = (
+        [f"{cause} (at line {line})", advice, quoted_line(text, line)] if line else [cause, advice]
+    )
+    return ". ".join(filter(None, sentences))
 
 
 def rewritten(text: str, values: Values) -> str:
@@ -120,15 +140,19 @@ def _put(table: Any, key: Key, value: object) -> None:
     table[key[0]] = value
 
 
-def _line_of(text: str, key: Key) -> str:
-    """The suffix ` (at line N)` for an error about `key`, or nothing if it cannot be found.
+def _line_of(text: str, key: Key) -> int | None:
+    """The number of the line that has `key`, as a value or in a table's name, if it can be found.
 
     Neither parser keeps positions, so the value is swapped for a marker that can be searched for.
     """
+    for number, line in enumerate(text.split("\n"), 1):
+        with suppress(tomllib.TOMLDecodeError, KeyError, TypeError):
+            if line.lstrip().startswith("["):
+                _table_at(tomllib.loads(line.strip()), key)
+                return number
     with suppress(*_TOMLKIT_ERRORS):
         document, marker = tomlkit.parse(text), secrets.token_hex()
         keys = flattened(document.unwrap())
         _put(document, next((k for k in keys if k[: len(key)] == key[: len(k)]), key), marker)
-        line = tomlkit.dumps(document).partition(marker)[0].count("\n") + 1
-        return f" (at line {line})"
-    return ""
+        return tomlkit.dumps(document).partition(marker)[0].count("\n") + 1
+    return None

@@ -4,7 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from inference.core.failures import Failure, FailureKind
 from node.settings.schema import AllSettings, Defaults, ModelSettings
@@ -16,6 +18,7 @@ PROVIDERS = frozenset(
 # Names of hosted models that agents send however they are configured. These get the default
 # model. gpt-oss is left out, since it can be downloaded.
 HOSTED = re.compile(r"(?i)(claude|gpt-(?!oss)|o\d\b|codex)[^/]*|sonnet|opus|haiku|default")
+MAX_WARNINGS = 10
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,20 @@ class SettingsIndex:
             for name, profile in given_profiles.items():
                 profiles[name] = profiles.get(name, Defaults()).overridden_by(profile)
         return ModelSettings.model_validate(values | {"profiles": profiles})
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """A sentence for each table whose model no node has. It may be misspelt, or yet to come."""
+        ids, found = {model.casefold() for model in self.ids}, []
+        names = {name.casefold(): name for name in (*self.settings.aliases, *self.ids)}
+        for model in sorted(self._tables_by_model.keys() - ids)[:MAX_WARNINGS]:
+            table, named = self._tables_by_model[model][0]
+            nearest = get_close_matches(model[:200], names.keys() - {table.casefold()}, n=1)
+            hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
+            found.append(
+                f'[models."{table[:200]}"] is unused: no node has {named.model[:200]!r}.{hint}'
+            )
+        return found
 
     def pinned(self) -> list[str]:
         models = (named[-1][1].model for named in self._tables_by_model.values())

@@ -2,12 +2,23 @@
 
 import math
 import re
+from contextlib import suppress
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from inference.core.footprint import KvBits
 from inference.core.request import SamplingOptions
+from node.settings.mistakes import number_cause
 
 Key = tuple[str, ...]  # The path to one value, such as ("models", "org/name", "ttl").
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -16,9 +27,9 @@ _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 class BadSetting(Exception):
     """A value that fails validation, with the key at which it is."""
 
-    def __init__(self, key: Key, problem: str) -> None:
-        super().__init__(f"{'.'.join(key)[:200]}: {problem}")
-        self.key = key
+    def __init__(self, key: Key, problem: str, advice: str = "") -> None:
+        self.key, self.problem, self.advice = key, f"{'.'.join(key)[:200]}: {problem}", advice
+        super().__init__(f"{self.problem}. {advice}" if advice else self.problem)
 
 
 def _parse_duration(value: object) -> object:
@@ -51,6 +62,24 @@ def _storable(value: Any) -> Any:
 
 class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _unquote(cls, value: object, info: ValidationInfo) -> object:
+        """Read a number, true or false that is in quotes, where no text would be valid."""
+        if not isinstance(value, str) or info.field_name == "ttl":
+            return value
+        annotation, text = cls.model_fields[info.field_name or ""].annotation, value.strip()
+        if annotation is bool:
+            return {"true": True, "false": False}.get(text.lower(), value)
+        if annotation not in (int | None, float | None):
+            return value
+        if cause := number_cause(text):
+            raise ValueError(cause)
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(text)
+        return value
 
 
 class Defaults(_Table):
@@ -106,13 +135,28 @@ def validate(tables: dict[str, Any]) -> AllSettings:
     except ValidationError as error:
         first = error.errors()[0]
         problem = first["msg"].removeprefix("Value error, ")
+        key, advice = tuple(map(str, first["loc"])), ""
         if first["type"] == "extra_forbidden":
-            problem = "there is no such setting"
+            problem, advice = "there is no such setting", _advice_for_unknown(key)
+        if first["type"] in ("dict_type", "model_type"):
+            problem = "this should be a table, with its name in [brackets] above its values"
         if first["type"] == "string_pattern_mismatch":
             problem = "name a model"
-        if isinstance(first["input"], dict):
-            problem += '. A name with a dot needs quotes, as in [models."Qwen2.5"]'
-        raise BadSetting(tuple(map(str, first["loc"])), problem) from error
+        if isinstance(first["input"], dict) and key[1:] and not advice:
+            advice = 'A name with a dot needs quotes, as in [models."Qwen2.5"]'
+        raise BadSetting(key, problem, advice) from error
+
+
+def _advice_for_unknown(key: Key) -> str:
+    """Where the unknown `key` belongs, or the nearest name that its table has."""
+    name = key[-1][:100].lower()
+    known = {1: ["version", *AllSettings.model_fields], 3: list(ModelSettings.model_fields)}.get(
+        len(key), list(Defaults.model_fields)
+    )
+    if name in ModelSettings.model_fields and name not in known:
+        return 'It belongs in a model\'s own table, under [models."NAME"]'
+    nearest = get_close_matches(name, known, n=1)
+    return f"The nearest is {nearest[0]!r}" if nearest else ""
 
 
 def flattened(tables: dict[str, Any], prefix: Key = ()) -> dict[Key, Any]:

@@ -165,6 +165,7 @@ def test_bars_follow_downloads_and_loads():
     ("arguments", "cause"),
     [
         (["load", "tiyn"], "tiny"),
+        (["stop"], "Choose one with --port"),
         (["load", "tiny", "--ttl", "nan"], "--ttl"),
         (["chat", "--model", "tiny"], "nothing to ask"),
         (["bench", "--model", "tiny", "--prompt-tokens", 600], "context"),

@@ -97,6 +97,7 @@ def test_launchd_as_agent_and_then_as_daemon(tmp_path, monkeypatch):
             wait_for(lambda: "<a & b> is serving" in log.read_text(), "the job's node")
         finally:
             node.terminate()
+    assert log.read_text().count("is serving") == 1
     assert node.returncode == 0  # Or launchd would start it again.
 
     assert command("service", "install", "--daemon", home=tmp_path / "home").exit_code == 0

@@ -9,7 +9,7 @@ from http.client import HTTPConnection, HTTPSConnection
 import pytest
 
 from node.base.config import TlsFiles, UsageError
-from node.base.home import cluster_key
+from node.base.home import cluster_key, running_nodes
 from node.base.tls import load_certificate
 from node.cli.channels import allowed_security
 from node.cli.client import Client
@@ -90,6 +90,11 @@ def test_a_node_with_a_certificate(nodes, tmp_path):
     renewed = write_certificate(tmp_path / "tls", "new.example").certificate.read_text()
     assert status(trusting(renewed), "new.example") == 200
     assert "Traceback" not in node.log
+
+    assert command("stop", home=nodes.home).stdout == "n1 has stopped.\n"
+    assert not running_nodes(nodes.home) and node.process.wait(30) == 0
+    logged = command("logs", home=nodes.home).stdout
+    assert "n1 is serving at https://" in logged and " n1 INFO Stopping." in logged
 
 
 def test_bad_certificate_files_are_named(tmp_path):

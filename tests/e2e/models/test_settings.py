@@ -18,6 +18,7 @@ from node.settings.names import SettingsIndex
 from node.settings.schema import validate
 from node.settings.store import SettingsStore
 from scripts.dev.checkpoints import NEVER_END
+from tests.support.commands import command
 from tests.support.nodes import Nodes, complete, send
 
 FILE = """\
@@ -67,6 +68,14 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, text):
     assert "laid out anew" not in store.path.read_text()
 
 
+def test_a_number_in_quotes_is_the_number(store):
+    quoted = 'context = " 32768 "\ntop_p = "0.5"\npin = "True"\ntemplate_arguments.n = "1"\n'
+    store.path.write_text(f'version = "1"\n[models.b]\n{quoted}')
+    found = settings_of(store.sync((), {})).models["b"]
+    assert (found.context, found.top_p, found.pin) == (32768, 0.5, True)
+    assert found.template_arguments == {"n": "1"}
+
+
 @given(st.lists(CHANGES, max_size=6))
 def test_rewriting_stores_the_new_values_and_keeps_comments(changes):
     text, values = FILE, dict(document.read(FILE))
@@ -91,6 +100,21 @@ def test_rewriting_stores_the_new_values_and_keeps_comments(changes):
         ("version = 1", "version = 2", "`version = 1` (at line 1)"),
         ("false }\n", "[", "line 13"),
         ("= false", "= 2026-01-01", "line 13"),
+        ("temperature", "temprature", "nearest is 'temperature'. The line reads: temprature = 1.5"),
+        ("[models.b]", "[model.b]", "(at line 11). The nearest is 'models'"),
+        ("[aliases]", "[alias]", "(at line 8). The nearest is 'aliases'"),
+        ("profiles.", "profile.", "(at line 6). The nearest is 'profiles'"),
+        ("top_k = 1", "pin = true", "belongs in a model's own table"),
+        ('"10m"', "\u201c10m\u201d", "smart quotes"),
+        ("ttl =", "ttl\xa0=", "non-breaking space (U+00A0)"),
+        ("= false", "= False", "Write false, in lower case (at line 13)"),
+        ("top_k = 1", "context = 32k", "32k is not a number. Write it in full, like 32768"),
+        ("top_k = 1", 'context = "32k"', "32k is not a number"),
+        ("top_k = 1", "context = 32,768", "Use no separators"),
+        ('"10m"', "10m", '10m needs quotes, like "10m"'),
+        ('"10m"', '"10m', "a quote is not closed"),
+        ("ttl =", "ttl:", "name = value"),
+        ('"org/a.1"]', "org/a]", "needs quotes"),
     ],
 )
 def test_a_broken_file_is_left_alone_and_loses_nothing(store, caplog, right, wrong, logged):
@@ -155,6 +179,7 @@ def test_a_models_table_may_go_by_any_of_its_names():
     found = index.of("tiny")
     assert (found.ttl, found.sampling, index.pinned()) == (1, {}, ["tiny"])
     assert found.profiles["cold"].sampling == {"temperature": 0}
+    assert index.warnings == ["""[models."x"] is unused: no node has 'x'."""]
 
 
 def test_a_damaged_ledger_is_made_again_from_the_file(store):
@@ -192,6 +217,23 @@ def test_an_edit_on_one_node_holds_on_the_other(two_homes):
     other_file.write_text(other_file.read_text().replace("ttl = inf", ""))
     wait_for(lambda: "ttl = inf" not in file.read_text(), "the deletion")
     assert "# mine" in file.read_text()
+
+
+def test_mistakes_on_one_node_are_reported_on_the_other(two_homes):
+    one, two, file, other_file = two_homes
+
+    def status():
+        return command("status", home=other_file.parent).stdout
+
+    patch(one, models={"tiyn": {"top_k": 1}})
+    assert "no node has 'tiyn'. Did you mean 'tiny'?" in status()
+    patch(one, models={"tiyn": None})
+    good = file.read_text()
+    file.write_text(good + "\n[models.long]\ncontext = 32k\n")
+    wait_for(lambda: "of n1 is not in use: 32k is not a number" in status(), "the problem")
+    _, refusal = send(two, "/v1/completions", {"model": "fast", "prompt": "a"})
+    assert "The line reads: context = 32k" in refusal["error"]["message"]
+    file.write_text(good)
 
 
 def test_aliases_and_profiles_shape_requests_on_any_node(two_homes):
