@@ -1,16 +1,22 @@
 """What model lists show: where each model would run, or how far its load has come.
 
-Previews are looked up in the background and reused, which keeps a list quick.
+Previews are looked up in the background and reused, which keeps a list quick. That work stops
+WAIT_SECONDS after the latest list began, and the next list takes it up again.
 """
 
 import asyncio
 import time
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
+from inference.core.concurrency import race
 from inference.core.failures import Failure, FailureKind
 from inference.core.footprint import ModelProfile
 from inference.core.spec import ModelKind
+from node.cluster.inventory import preferred
 from node.cluster.messages import NodeState, PipelineStatus
 from node.cluster.methods import Method
 from node.memory.pool import MemoryPool
@@ -21,7 +27,7 @@ from node.placement.policy.report import PlanReport, report_plan, servable_conte
 from node.placement.profiler import Profiler
 
 FRESH_SECONDS = 5.0  # How long a preview is reused before it is looked up again.
-WAIT_SECONDS = 5.0  # A list waits this long for lookups. Later results go into the next list.
+WAIT_SECONDS = 5.0  # A list waits this long for lookups, and starts no work after that.
 REFRESH_SECONDS = 0.2  # The wait instead, if every model has an earlier preview to show.
 REFRESHES_PER_SECOND = 2  # With many models, previews are reused longer to keep to this rate.
 FACTS_TIMEOUT_SECONDS = 20.0
@@ -58,6 +64,10 @@ FACTS = Method[str, FileFacts]("model_facts", str, FileFacts)
 REQUIREMENTS = Method[str, ModelRequirements]("model_requirements", str, ModelRequirements)
 
 
+class _NoLongerWanted(Exception):
+    """No list has asked for a preview in the last WAIT_SECONDS."""
+
+
 class ModelListing:
     """Tells what the cluster could do with each model, without loading any."""
 
@@ -76,6 +86,8 @@ class ModelListing:
         # By model: the latest lookup, and when it started.
         self._lookups: dict[str, tuple[asyncio.Task[None], float]] = {}
         self._members: set[str] = set()
+        self._stamps: dict[str, str] = {}  # By model: the files that its preview describes.
+        self._wanted_until = 0.0  # By the event loop's clock.
         self._lookup_slots, self._building = (
             asyncio.Semaphore(MAX_CONCURRENT_LOOKUPS),
             asyncio.Lock(),
@@ -103,16 +115,16 @@ class ModelListing:
         now, members = time.monotonic(), set(self._view.nodes)
         members_changed, self._members = members != self._members, members
         fresh_since = now - max(FRESH_SECONDS, len(models) / REFRESHES_PER_SECOND)
-        self._previews = {
-            model: self._previews[model] for model in models if model in self._previews
-        }
+        self._wanted_until = asyncio.get_running_loop().time() + WAIT_SECONDS
+        self._forget_changed(models)
         self._lookups = {
             model: (task, started_at)
             for model, (task, started_at) in self._lookups.items()
             if not task.done()
             or (model in self._previews and started_at > fresh_since and not members_changed)
         }
-        for model in set(models) - set(self._lookups):
+        loaded = {placement.spec.model for placement in self._view.placements()}
+        for model in sorted(set(models) - set(self._lookups), key=lambda m: (m not in loaded, m)):
             self._lookups[model] = asyncio.create_task(self._look_up(model)), now
         # A slow lookup that has kept an earlier list waiting does not hold up this one.
         if recent := [
@@ -126,20 +138,53 @@ class ModelListing:
             )
         return {model: self._previews.get(model, PlacementPreview()) for model in models}
 
+    def _forget_changed(self, models: Sequence[str]) -> None:
+        """Drop the previews and lookups of models that are not listed, or whose files changed."""
+        copies = defaultdict(list)
+        for node in self._view.nodes.values():
+            for copy in node.inventory.copies:
+                copies[copy.model].append(copy)
+        stamps = {m: best.stamp if (best := preferred(copies[m])) else "" for m in models}
+        for model, stamp in self._stamps.items():
+            # A loaded model whose folder is gone has no stamp, and keeps its preview.
+            if model not in stamps or stamps[model] not in (stamp, ""):
+                self._previews.pop(model, None)
+                if lookup := self._lookups.pop(model, None):
+                    lookup[0].cancel()
+        self._stamps = stamps
+
+    async def _while_wanted(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        while loop.time() < self._wanted_until:
+            await asyncio.sleep(self._wanted_until - loop.time())
+        raise _NoLongerWanted
+
+    @asynccontextmanager
+    async def _lookup_slot(self) -> AsyncIterator[None]:
+        async with self._lookup_slots:
+            if asyncio.get_running_loop().time() > self._wanted_until:
+                raise _NoLongerWanted
+            yield
+
     async def _look_up(self, model: str) -> None:
         """Ask a node that has `model` about it, and store the preview or the error."""
         nodes = self._view.nodes.values()
         if not (holder := next((n.id for n in nodes if model in n.inventory.models), None)):
             return  # The model is still being downloaded.
         try:
-            async with self._lookup_slots, asyncio.timeout(FACTS_TIMEOUT_SECONDS):
-                facts = await self._rpc.call(holder, FACTS, model)
+            if not (facts := self._previews.get(model, PlacementPreview()).facts):
+                async with self._lookup_slot(), asyncio.timeout(FACTS_TIMEOUT_SECONDS):
+                    facts = await self._rpc.call(holder, FACTS, model)
             self._previews.setdefault(model, PlacementPreview(facts))
-            requirements = await self._rpc.call(holder, REQUIREMENTS, model)
-            async with self._lookup_slots:
+            requirements = await race(
+                self._rpc.call(holder, REQUIREMENTS, model), self._while_wanted()
+            )
+            async with self._lookup_slot():
                 self._previews[model] = replace(
                     await self._preview(model, requirements), facts=facts
                 )
+        except _NoLongerWanted:
+            del self._lookups[model]
         except Failure as failure:
             if not failure.kind.is_loss:
                 self._previews[model] = PlacementPreview(nodes=(), error=failure.message)

@@ -168,7 +168,7 @@ def test_a_replaced_folder_is_reloaded_with_its_own_tokenizer(trio, tiny, make_m
 
     folder.rename(tmp_path / "old")
     new.rename(folder)
-    trio[0].ask("/v1/models")  # Scans the folders.
+    assert trio[0].ask("/v1/models/replaced")["state"] == "outdated"
     wait_for(has_changed, "the new files")
 
 

@@ -1,0 +1,59 @@
+"""The work that a list of models starts: how long it goes on, and when it is done again."""
+
+import asyncio
+from types import SimpleNamespace
+
+from inference.core.failures import Failure, FailureKind
+from inference.core.spec import ModelKind
+from node.cluster.inventory import Inventory, ModelCopy
+from node.placement import listing
+from node.placement.listing import FACTS, FileFacts, ModelListing
+
+MODELS = tuple(f"m{index}" for index in range(50))
+
+
+class Holder:
+    """A node with MODELS, whose builds wait for `may_build`."""
+
+    def __init__(self):
+        self.id, self.size, self.building, self.may_build = "a", 1, set(), asyncio.Event()
+
+    @property
+    def inventory(self):
+        copies = (ModelCopy(m, "model-dir", "whole", str(self.size), None, 0) for m in MODELS)
+        return Inventory(MODELS, copies=tuple(copies))
+
+    async def call(self, node, method, model):
+        if method is FACTS:
+            return FileFacts(ModelKind.TEXT, self.size)
+        self.building.add(model)
+        try:
+            await self.may_build.wait()
+        finally:
+            self.building.remove(model)
+        raise Failure(FailureKind.MODEL_UNUSABLE, f"Built at size {self.size}.")
+
+
+def test_lookups_end_with_the_list_resume_with_the_next_and_follow_the_files(monkeypatch):
+    monkeypatch.setattr(listing, "WAIT_SECONDS", 0.3)
+
+    async def scenario():
+        holder = Holder()
+        view = SimpleNamespace(nodes={"a": holder}, placements=list)
+        rpc = SimpleNamespace(call=holder.call, serve=lambda method, handler: None)
+        models = ModelListing(SimpleNamespace(view=view, rpc=rpc), None, None, None, None)
+
+        async def errors():
+            while not all(found := {p.error for p in (await models.previews(MODELS)).values()}):
+                await asyncio.sleep(0)
+            return found
+
+        assert (await models.previews(MODELS))["m0"].facts.size == 1
+        while holder.building:
+            await asyncio.sleep(0.01)
+        holder.may_build.set()
+        assert await errors() == {"Built at size 1."}
+        holder.size = 2
+        assert await errors() == {"Built at size 2."}
+
+    asyncio.run(asyncio.wait_for(scenario(), 20))
