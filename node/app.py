@@ -35,6 +35,7 @@ from node.cluster.keys import Keyring, KeyRotation, NetworkState, rejoin_on_chan
 from node.cluster.messages import NodeState, Phase
 from node.cluster.view import ClusterView
 from node.serving.services import DRAIN_SECONDS, Services
+from node.workers.standby import stand_by
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +102,7 @@ async def run_node(config: Config, announce: Callable[[str], None]) -> None:
         tasks = [
             membership.run(),
             services.run(),
+            stand_by(services.view, services.backend),
             rejoin_on_change(initial, config.interface, keyring, rejoin),
         ]
         if mac:

@@ -39,6 +39,10 @@ class Backend:
 
         return await self.executor.run(job)
 
+    async def import_loader(self) -> None:
+        """Does the imports that would otherwise add seconds to the first `load`."""
+        await self.executor.run(__import__, "inference.backend.loader.shards")
+
     async def limit_memory(self, budget: int, wired: int) -> None:
         """Sets MLX's limits from the node's budget and the weights to wire, both in bytes."""
 
