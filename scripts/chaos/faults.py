@@ -89,7 +89,7 @@ def run(hosts: list[namespaces.Host], count: int, kinds: list[str] | None, folde
         trial.faults |= {
             "kill": Fault(partial(cluster.down, how=signal.SIGKILL), 5, stops_own_clients=True),
             "restart": Fault(partial(cluster.down, how=signal.SIGINT), 5, stops_own_clients=True),
-            "partition": Fault(cluster.dropping_packets, 5, stops_own_clients=True),
+            "partition": Fault(cluster.dropping_packets, 4, stops_own_clients=True),
             "loss": Fault(partial(cluster.dropping_packets, percent=LOSS_PERCENT), 5),
         }
         if unknown := set(kinds := kinds or list(trial.faults)) - trial.faults.keys():

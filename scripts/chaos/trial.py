@@ -22,7 +22,7 @@ STREAMS_PER_NODE = 2
 SLOW_SECONDS, STOPPED_SECONDS, RUNNING_SECONDS = 5, 0.4, 0.1  # A slow node's duty cycle.
 REJOIN_SECONDS = 4  # A node takes up a new key within two of its polls.
 TURNS = 3  # Requests by each client of the two large models.
-CROWD, OVERTAKEN = 4, 20  # A reply was preempted if it paused while another got this many pieces.
+CROWD, OVERTAKEN = 5, 20  # A reply was preempted if it paused while another got this many pieces.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Trial:
         self._texts = {json.dumps(body): self.clients.reply(0, body) for body in bodies}
         self._streams = [Stream(n, self.clients) for n in range(STREAMS_PER_NODE * self._count)]
         self.faults: dict[str, Fault] = {
-            "freeze": Fault(cluster.frozen, 5, stops_own_clients=True),
+            "freeze": Fault(cluster.frozen, 4, stops_own_clients=True),
             "slow": Fault(self._slow_node, 5),
             "disk": Fault(self._full_disk, 5),
             "key": Fault(self._new_key, 5),
