@@ -1,10 +1,11 @@
-"""Run mlx_lm.server as a baseline: with ringlet's BLAS, and its peak memory written to a file.
+"""Run a library's server as a baseline: with ringlet's BLAS, and its peak memory in a file.
 
-    python -m scripts.bench.baseline_server PEAK_FILE [--hinted] [mlx_lm.server's options]
+    python -m scripts.bench.baseline_server mlx_lm|mlx_vlm PEAK_FILE [--hinted] [its options]
 
 --hinted also gives it the thread-scheduling hints that ringlet's tensor workers use.
 """
 
+import importlib
 import sys
 import threading
 import time
@@ -14,7 +15,6 @@ import inference.backend  # noqa: F401 (loads OpenBLAS, which must come before M
 
 # isort: split
 import mlx.core as mx
-from mlx_lm.server import main
 
 from inference.backend.base.threads import short_slices, use_batch_scheduling
 
@@ -29,13 +29,14 @@ def report_peak(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] in ([], ["-h"], ["--help"]):  # Later options are for mlx_lm.server.
+    if sys.argv[1:2] in ([], ["-h"], ["--help"]):  # Later options are for the server.
         print(__doc__)
         sys.exit()
+    server = importlib.import_module(f"{sys.argv.pop(1)}.server")
     threading.Thread(target=report_peak, args=(Path(sys.argv.pop(1)),), daemon=True).start()
     if "--hinted" in sys.argv:
         sys.argv.remove("--hinted")
         use_batch_scheduling()
         with short_slices():
             mx.distributed.init()
-    main()
+    server.main()

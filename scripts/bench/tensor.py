@@ -20,7 +20,7 @@ from scripts.dev.loads import (
     print_row,
     ratios,
 )
-from scripts.dev.servers import mlx_lm_server, ringlet_cluster
+from scripts.dev.servers import baseline_server, ringlet_cluster
 from scripts.dev.shapes import make_model
 
 ROUNDS = 61
@@ -34,7 +34,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = make_model(scratch := Path(name), "400mb")
-        mlx_lm = partial(mlx_lm_server, folder, scratch, pinned=True, ranks=2, mode="tensor")
+        mlx_lm = partial(baseline_server, folder, scratch, pinned=True, ranks=2, mode="tensor")
         with (
             ringlet_cluster(folder, scratch, 1, pinned=True) as one,
             mlx_lm() as theirs,

@@ -18,6 +18,8 @@ from scripts.dev.servers import Server
 T = TypeVar("T")
 S = TypeVar("S")
 
+TEMPLATE_TOKENS = len("user: \nassistant:")  # What the random models' chat template adds.
+
 
 @dataclass(frozen=True)
 class Load:
@@ -50,7 +52,7 @@ class Reply:
     @property
     def cached(self) -> int:
         """The prompt tokens that the server found in its prefix cache."""
-        return int(self.usage.get("prompt_tokens_details", {}).get("cached_tokens", 0))
+        return int((self.usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0))
 
     @property
     def decode_rate(self) -> float:
@@ -96,22 +98,31 @@ async def stream(
     **fields: Any,
 ) -> Reply:
     """Stream one completion and time it. `on_text` is called for each chunk of text."""
-    body = {"model": server.model, "prompt": prompt, "max_tokens": tokens, "stream": True}
+    body: dict[str, Any] = {"model": server.model, "max_tokens": tokens, "stream": True}
+    if server.is_chat_only:
+        route = "chat/completions"
+        body["messages"] = [{"role": "user", "content": prompt[:-TEMPLATE_TOKENS]}]
+    else:
+        route, body["prompt"] = "completions", prompt
     body |= {"temperature": temperature, "stream_options": {"include_usage": True}, **fields}
     started, text, usage, arrivals = time.perf_counter(), "", None, []
-    url, no_timeout = f"{server.url}/v1/completions", aiohttp.ClientTimeout(total=None)
+    url, no_timeout = f"{server.url}/v1/{route}", aiohttp.ClientTimeout(total=None)
     async with aiohttp.request("POST", url, json=body, timeout=no_timeout) as response:
         response.raise_for_status()
         async for line in response.content:
             if line.startswith(b"data: {"):
                 chunk = json.loads(line.removeprefix(b"data: "))
                 usage = chunk.get("usage") or usage
-                if piece := "".join(choice["text"] for choice in chunk["choices"]):
+                if piece := "".join(map(_text_of, chunk["choices"])):
                     text += piece
                     on_text()
                     arrivals.append(time.perf_counter() - started)
     assert usage and arrivals, f"{server.name} sent no whole reply"
     return Reply(text, usage, arrivals)
+
+
+def _text_of(choice: dict[str, Any]) -> str:
+    return (choice["delta"].get("content") or "") if "delta" in choice else str(choice["text"])
 
 
 def measure(server: Server, load: Load) -> Run:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
@@ -29,10 +30,11 @@ class Server:
     model: str  # The `model` field of a request.
     # MLX's peak since the start, in bytes, summed over the server's processes.
     peak_memory: Callable[[], int] = lambda: 0
-    nodes: Sequence[NodeProcess] = ()  # The head comes first. Empty for mlx_lm.server.
+    nodes: Sequence[NodeProcess] = ()  # The head comes first. Empty for a baseline.
     # Entered around each measurement. Outside it, the server's processes may be suspended.
     running: Callable[[], AbstractContextManager[None]] = nullcontext
     pids: Sequence[int] = ()
+    is_chat_only: bool = False  # Whether it lacks /v1/completions.
 
     def cpu_seconds(self) -> float:
         """The user and system time so far of the server's processes and their children."""
@@ -65,9 +67,11 @@ def ringlet_cluster(
     environment: Mapping[str, str] | None = None,
     name: str | None = None,
     mode: Mode = "pipeline",
+    split: bool = True,
 ) -> Iterator[Server]:
     """A new cluster of `count` nodes, with the model in `folder` loaded across all of them.
 
+    Without `split`, the cluster places the model as it likes.
     Requests go to the head. Clusters of the same `name` share a home, and so a disk cache.
     """
     name = name or f"ringlet, {count} node{'s' * (count > 1)}"
@@ -91,10 +95,9 @@ def ringlet_cluster(
         ]
         for node in nodes:
             node.wait_for_members(count)
-        placed = nodes[0].ask(
-            "/v1/cluster/load", {"model": folder.name, "min_nodes": count, "mode": mode}
-        )
-        assert len(placed["stages"]) == count, placed
+        how = {"min_nodes": count, "mode": mode} if split else {}
+        placed = nodes[0].ask("/v1/cluster/load", {"model": folder.name, **how})
+        assert len(placed["stages"]) == (count if split else 1), placed
         head = next(n for n in nodes if n.ask("/v1/cluster")["self"] == placed["stages"][0]["node"])
 
         def peak_memory() -> int:
@@ -106,20 +109,21 @@ def ringlet_cluster(
 
 
 @contextmanager
-def mlx_lm_server(
+def baseline_server(
     folder: Path,
     scratch: Path,
+    library: Literal["mlx_lm", "mlx_vlm"] = "mlx_lm",
     *,
     pinned: bool = False,
     ranks: int = 1,
     mode: Mode = "pipeline",
     hinted: bool = False,
 ) -> Iterator[Server]:
-    """mlx_lm.server on the model in `folder`. Several ranks communicate over MLX's ring.
+    """A library's server on the model in `folder`. mlx-lm's ranks communicate over MLX's ring.
 
     `hinted` gives it the thread-scheduling hints that ringlet's tensor workers use.
     """
-    name = "mlx_lm.server" + f", {ranks} ranks" * (ranks > 1) + ", hinted" * hinted
+    name = f"{library}.server" + f", {ranks} ranks" * (ranks > 1) + ", hinted" * hinted
     with ExitStack() as probes:
         sockets = [probes.enter_context(socket.create_server(LOOPBACK)) for _ in range(ranks + 1)]
         port, *rank_ports = (each.getsockname()[1] for each in sockets)
@@ -153,7 +157,8 @@ def mlx_lm_server(
                 "-m",
                 "scripts.bench.baseline_server",
             ]
-            command += [str(peak), "--model", str(folder), "--host", "127.0.0.1", f"--port={port}"]
+            command += [library, str(peak), "--model", str(folder)]
+            command += ["--host", "127.0.0.1", f"--port={port}"]
             command += ["--hinted"] if hinted else []
             variables = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
             if ranks > 1:
@@ -162,6 +167,6 @@ def mlx_lm_server(
             processes.append(subprocess.Popen(command, stdout=log, stderr=log, env=variables))
             stack.enter_context(processes[-1])
             stack.callback(processes[-1].kill)
-        wait_for(is_listening, "mlx_lm.server", seconds=300)
+        wait_for(is_listening, name, seconds=300)
         url, pids = f"http://127.0.0.1:{port}", [process.pid for process in processes]
-        yield Server(name, url, str(folder), peak_memory, running=running, pids=pids)
+        yield Server(name, url, str(folder), peak_memory, (), running, pids, library == "mlx_vlm")

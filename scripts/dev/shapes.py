@@ -48,18 +48,21 @@ SHAPES: dict[str, tuple[dict[str, Any], str]] = {
 }
 
 
-def make_model(scratch: Path, shape: str, bits: int | None = None) -> Path:
+def make_model(
+    scratch: Path, shape: str, bits: int | None = None, layers: int | None = None
+) -> Path:
     """Write a model of one of SHAPES under `scratch`, and return its folder."""
     # A child process builds it, so that the benchmark's own process holds no device memory.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply(_write, (scratch / shape, shape, bits))
+        pool.apply(_write, (scratch / shape, shape, bits, layers))
     return scratch / shape
 
 
-def _write(folder: Path, shape: str, bits: int | None) -> None:
+def _write(folder: Path, shape: str, bits: int | None, layers: int | None) -> None:
     from scripts.dev.checkpoints import write_tokenizer, write_weights
 
     config, dtype = SHAPES[shape]
+    config = config | {"num_hidden_layers": layers or config["num_hidden_layers"]}
     write_weights(folder, config, dtype=dtype, bits=bits)
     # The end token lies outside the model's vocabulary, so every reply runs to `max_tokens`.
     write_tokenizer(folder, config["vocab_size"] + 1, end=config["vocab_size"])
