@@ -18,8 +18,12 @@ gateway     `Backend`, through which the event loop calls all of these
 """
 
 import ctypes
+import os
 import sys
 from contextlib import suppress
+
+# On CUDA, MLX otherwise raises once it has met some hundreds of shapes, as any long prompt has.
+os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
 # MLX's Linux wheel has a reference BLAS, twenty times slower. A faster one must be loaded first.
 if sys.platform == "linux":

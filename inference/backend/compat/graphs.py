@@ -7,7 +7,7 @@ primitives, and on which of those share or reuse a buffer.
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -23,6 +23,8 @@ QUEUED_ON_CPU, QUEUED_ON_GPU = 55, 1100
 _STRIDING = frozenset({"AsStrided", "Broadcast", "BroadcastAxes", "Slice", "Split", "Transpose"})
 _ALIASING = frozenset({"Copy", "Depends", "ExpandDims", "Squeeze", "StopGradient", "View"})
 _RESHAPING = frozenset({"Contiguous", "Flatten", "Reshape", "Unflatten"})
+# These copy a broadcast input. In MLA's prefill, that is the whole cache once for each head.
+_COPYING_ON_CUDA = frozenset({"QuantizedMatmul"})
 # These write over an input of their own size that nothing else reads.
 _IN_PLACE = frozenset(
     {"Add", "Subtract", "Multiply", "Divide", "Power", "Maximum", "Minimum", "LogAddExp", "Select"}
@@ -108,7 +110,8 @@ class Graph:
         """
         rounds = self._schedule(given, groups)
         operations = [operation for each in rounds for operation in each]
-        buffers = _buffers(operations, replaceable=self._groups[given])
+        is_cuda = mx.cuda.is_available() and mx.default_device() == mx.gpu
+        buffers = _buffers(operations, self._groups[given], _COPYING_ON_CUDA if is_cuda else ())
         ends = list(accumulate(map(len, rounds)))
         round_end = [end for end, each in zip(ends, rounds, strict=True) for _ in each]
         queued = QUEUED_ON_CPU if mx.default_device() == mx.cpu else QUEUED_ON_GPU
@@ -161,10 +164,13 @@ def evaluate_unless_traced(arrays: Sequence[mx.array]) -> bool:
     return True
 
 
-def _buffers(operations: Sequence[_Operation], replaceable: Iterable[str]) -> dict[str, _Buffer]:
+def _buffers(
+    operations: Sequence[_Operation], replaceable: Iterable[str], copying: Container[str]
+) -> dict[str, _Buffer]:
     """Maps each array's name to its buffer. Buffers that exist beforehand count as empty.
 
-    `replaceable` names the existing arrays that an operation may overwrite in place.
+    `replaceable` names the existing arrays that an operation may overwrite in place. `copying`
+    names the operations that copy a strided input.
     """
     readers = Counter(name for operation in operations for name in set(operation.inputs))
     buffers = {name: _Buffer(0, 0, 0) for name in replaceable}
@@ -174,6 +180,8 @@ def _buffers(operations: Sequence[_Operation], replaceable: Iterable[str]) -> di
         for buffer in filter(None, map(buffers.get, operation.inputs)):
             buffer.last = index
         source = operation.inputs[0] if operation.inputs else ""
+        if operation.name in copying and source in strided:
+            buffers[f"copy {index}"] = _Buffer(sizes[source], index, index)
         reshapes = operation.name in _RESHAPING and source not in strided
         is_view = reshapes or operation.name in _STRIDING | _ALIASING
         for name, size in operation.outputs:
