@@ -21,6 +21,7 @@ from inference.core.step import Block, EvictBlocks, LoadBlocks, SaveBlocks
 from inference.prefix_cache.disk import DiskCache, LayerBlock
 
 OFFLOAD_DELAY_SECONDS = 5.0  # How long a block's write waits for the stage to be idle.
+BUSY_OFFLOAD_SHARE = 0.02  # The share of a busy stage's time that copying blocks for disk may take.
 
 
 class BlockKV(NamedTuple):
@@ -146,6 +147,7 @@ class BlockPool:
         self._fetched: dict[int, dict[str, dict[int, LayerBlock]]] = {}
         self._unwritten: dict[str, _PendingWrite] = {}  # Oldest first.
         self._writing: Future[None] | None = None
+        self._paused_until = 0.0  # No write starts before then, unless the stage is idle.
 
     def save(self, operation: SaveBlocks, layer_caches: LayerCaches) -> None:
         """Copies the blocks that the pool lacks out of a sequence's caches."""
@@ -199,8 +201,12 @@ class BlockPool:
     def offload(self, *, is_idle: bool) -> Future[None] | None:
         """Starts writing the oldest unwritten block, if the stage is idle or the block overdue."""
         block, pending = next(iter(self._unwritten.items()))
-        is_due = is_idle or time.monotonic() > pending.since + OFFLOAD_DELAY_SECONDS
-        return self._write(block) if is_due else None
+        now = time.monotonic()
+        if not is_idle and now < max(pending.since + OFFLOAD_DELAY_SECONDS, self._paused_until):
+            return None
+        writing = self._write(block)
+        self._paused_until = now + (time.monotonic() - now) / BUSY_OFFLOAD_SHARE
+        return writing
 
     def close(self) -> None:
         self.evict(EvictBlocks(tuple(self._blocks), offload=True))
