@@ -7,6 +7,7 @@ Plain KV is a cache with a row for every position, which can be cut anywhere. Sl
 recurrent state cannot be.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
@@ -20,6 +21,13 @@ SMALLEST_CHUNK = 32  # Tokens that prefill chunks may shrink to. No step with dr
 LOGIT_BYTES = 24  # For each logit: itself, and the float32 arrays that sampling makes of it.
 # MLX queues layers ahead of the device, each with its own scratch. These bound the total.
 RUN_AHEAD_SHARE, MOST_RUN_AHEAD = 1 / 32, 512 * 2**20  # Of a stage's weights; in bytes.
+# Long chunks are used only where memory is free, so their share is up to this many times larger.
+MOST_RUN_AHEAD_GROWTH = 4
+# A decode step is too short to wait between layers, so each row may always queue this much.
+ROW_RUN_AHEAD = 32 * 2**20
+# By device: a dense model's step overhead, and its attention parity as a share of the position at
+# which the KV is as large as the weights. Metal's are estimates from Macs' published speeds.
+_PREFILL_FACTORS = {"cpu": (32, 0.1), "metal": (32, 0.5), "cuda": (256, 0.5)}
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,27 @@ class PrefixCosts:
 
 
 @dataclass(frozen=True)
+class PrefillCosts:
+    """Roughly what a model's prefill steps cost on a device, in tokens at the start of a prompt."""
+
+    step_overhead: int = 0  # What every step costs besides its tokens: reading the weights.
+    attention_parity: float = math.inf  # The position at which attention doubles a token's cost.
+    supports_batching: bool = False  # Whether several prompts may share a step.
+
+    @classmethod
+    def of(
+        cls, layers: Sequence[LayerSize], device_kind: str, *, supports_batching: bool
+    ) -> "PrefillCosts":
+        """A token uses only some experts, but a chunk reads them all, so their steps cost more."""
+        overhead, parity = _PREFILL_FACTORS[device_kind]
+        weights = sum(layer.weights for layer in layers)
+        active = max(1, weights - sum(layer.inactive for layer in layers))
+        growing = sum(layer.cache_per_token - layer.window_per_token for layer in layers)
+        attention_parity = parity * active / growing if growing else math.inf
+        return cls(overhead * weights // active, attention_parity, supports_batching)
+
+
+@dataclass(frozen=True)
 class SharedWeight:
     """A weight outside the layers. Every stage that runs one of `layers` needs a copy."""
 
@@ -211,6 +240,11 @@ class MemoryDemand:
         return self.logits * vocabulary * LOGIT_BYTES + self.encoder
 
 
+def run_ahead_growth(tokens: int) -> int:
+    """How many times the usual scratch a step of `tokens` tokens may queue."""
+    return min(max(1, tokens // CACHE_STEP), MOST_RUN_AHEAD_GROWTH)
+
+
 @dataclass(frozen=True)
 class Footprint:
     """What one stage takes, as a function of demand."""
@@ -225,10 +259,9 @@ class Footprint:
     vocabulary: int = 0  # On the head; 0 on other stages.
     prefix_share: float = 1.0  # This stage's fraction of the prefix cache's bytes.
 
-    @property
-    def run_ahead(self) -> int:
-        """The scratch that layers which are queued together may hold in all."""
-        return min(int(self.weights * RUN_AHEAD_SHARE), MOST_RUN_AHEAD)
+    def run_ahead(self, tokens: int) -> int:
+        """The scratch that the layers queued together may hold in all, in a step of `tokens`."""
+        return run_ahead_growth(tokens) * min(int(self.weights * RUN_AHEAD_SHARE), MOST_RUN_AHEAD)
 
     def size(self, demand: MemoryDemand) -> int:
         """The lease that the stage needs for `demand`."""
@@ -238,14 +271,20 @@ class Footprint:
             + self.per_sequence * demand.sequences
         )
         one = demand.layer_scratch(self.scratch)
-        scratch = max(one, min(one * self.layers, self.run_ahead))
+        decoding = self.scratch.at(1, demand.context) * self.layers
+        scratch = max(
+            one,
+            min(one * self.layers, self.run_ahead(demand.chunk)),
+            demand.sequences * min(decoding, ROW_RUN_AHEAD),
+        )
         head = demand.head_bytes(self.vocabulary) if self.vocabulary else 0
         return self.weights + caches + scratch + head
 
     def layers_at_once(self, rows: int, chunk: int, cached: int) -> int | None:
         """How many layers of a step may be queued on the device together. None for all."""
         one = rows * self.scratch.at(chunk, cached)
-        return None if one * self.layers <= self.run_ahead else max(1, self.run_ahead // one)
+        allowed = max(self.run_ahead(rows * chunk), rows * ROW_RUN_AHEAD if chunk == 1 else 0)
+        return None if one * self.layers <= allowed else max(1, allowed // one)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The head decides all of it, and the other stages mirror it. A sequence is named 
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -85,6 +86,15 @@ class Row:
     # Empty for "the token last sampled", which is still on the device.
     tokens: Tokens = ()
     num_committed: int = 0  # The sequence's length so far. Tokens beyond it are drafts.
+
+
+def width_of(rows: Sequence[Row]) -> int:
+    """The tokens in each row of a step's input. Shorter rows are padded on the right."""
+    return max(1, *(len(row.tokens) for row in rows))
+
+
+def is_batched_prefill(rows: Sequence[Row]) -> bool:
+    return len(rows) > 1 and width_of(rows) > 1
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import math
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from inference.core.concurrency import Executor, Mailbox, for_each, race, together
@@ -24,6 +24,9 @@ from inference.spec_decode.draft_length import DraftLengthPolicy
 from inference.spec_decode.proposers import Proposer
 
 StepResult = list[list[OutputToken]] | Failure  # The tokens of each row.
+# A whole model whose decode steps take less than this keeps one more queued, so that the MLX thread
+# never waits for the event loop. A slower one would gain little, and waste that step at each end.
+QUICK_STEP_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,15 @@ class _ReturnedStep:
 
     step: Step
     sequences: list[Sequence]
+
+
+@dataclass(frozen=True)
+class _DeferredStep:
+    """A decode step whose tokens are recorded only once two more steps are queued."""
+
+    returned: _ReturnedStep
+    reading: Awaitable[StepResult]
+    next_running: Awaitable[Packet]  # The step after it, which runs before the reading.
 
 
 class Engine:
@@ -58,11 +70,12 @@ class Engine:
         self._is_split = send is not None
         self._ids = itertools.count()
         self._returned: deque[Packet] = deque()
+        self._deferred: _DeferredStep | None = None
         self._wake = asyncio.Event()
         self._needs_prefix = Mailbox[Sequence]()
         self._stats = StatsCollector()
         self._failure: Failure | None = None
-        self._scheduler = scheduler = Scheduler(scheduler_config)
+        self._scheduler = scheduler = Scheduler(scheduler_config, shard.prefill_costs)
         self._memory = MemoryManager(
             scheduler,
             allocator,
@@ -113,7 +126,7 @@ class Engine:
         # A decode step is never cancelled in flight, so its output head can start before we wake.
         if packet.step.kind is StepKind.DECODE:
             self._executor.submit(self._shard.finish, packet)
-        self._stats.returned(packet, time.perf_counter())
+        self._stats.returned(packet, _now())
         self._returned.append(packet)
         self._wake.set()
 
@@ -136,6 +149,9 @@ class Engine:
             drain(EngineRequest((0, 1, 2, 3), 3, SamplingParams(temperature=0))),
         )
         self._memory.allocator = allocator
+        for length in self._scheduler.config.warm_up_prompts:
+            with suppress(Failure):  # The ring works, and a request will report any shortage.
+                await drain(EngineRequest((length % self._shard.vocabulary,) * length, 1))
 
     async def shrink_prefix_cache(self, fraction: float, *, offload: bool = True) -> None:
         """Evict that fraction of the prefix cache, and return once every stage has freed it."""
@@ -143,7 +159,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler, speculation = self._scheduler, self._speculation
-        stats = self._stats.read(len(scheduler.active), scheduler.num_waiting, time.perf_counter())
+        stats = self._stats.read(len(scheduler.active), scheduler.num_waiting, _now())
         return replace(
             stats, drafted_tokens=speculation.num_drafted, accepted_tokens=speculation.num_accepted
         )
@@ -187,20 +203,37 @@ class Engine:
 
     async def _run(self, step: Step, then_record: _ReturnedStep | None = None) -> None:
         """Run the head's layers of `step`, and send it on."""
-        sequences, started = self._scheduler.sequences_of(step), time.perf_counter()
+        sequences, started = self._scheduler.sequences_of(step), _now()
         self._prefix_cache.on_step_scheduled(sequences)
         running = self._executor.submit(self._shard.begin, step, [s.request for s in sequences])
         reading = self._read(then_record) if then_record else None
-        packet = await running
-        self._stats.sent(step, started, time.perf_counter())
+        if then_record and reading and self._can_queue_ahead():
+            await self._record_deferred()
+            self._deferred = _DeferredStep(then_record, reading, running)
+            packet, then_record = Packet(step), None  # Any error of the step comes when it is read.
+        else:
+            packet = await running
+        self._stats.sent(step, started, _now())
         self._send(packet)
         if any(sequence.needs_more_memory for sequence in sequences):
             self._memory.notify()
         if then_record and reading:
             await self._record(then_record, reading)
 
+    def _can_queue_ahead(self) -> bool:
+        """Caches that cannot be trimmed could not be saved if they had run past a reply's end."""
+        is_quick = self._stats.step_seconds < QUICK_STEP_SECONDS
+        return is_quick and not self._is_split and self._shard.prefix_costs.is_trimmable
+
+    async def _record_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, None
+        if deferred:
+            await deferred.next_running
+            await self._record(deferred.returned, deferred.reading)
+
     async def _record(self, returned: _ReturnedStep, reading: Awaitable[StepResult]) -> None:
         """Hand a step's tokens to its sequences, or fail them all if it failed on any stage."""
+        await self._record_deferred()
         result = await reading
         if isinstance(result, Failure):
             for sequence in returned.sequences:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from inference.core.concurrency import Executor, Mailbox, race
 from inference.core.failures import Failure
-from inference.core.footprint import PrefixCosts
+from inference.core.footprint import PrefillCosts, PrefixCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EncoderMemory, EngineRequest, PlacedImage
 from inference.core.step import Packet, Step, StepKind, Timing
@@ -33,6 +33,10 @@ class LoadedShard(Protocol):
     @property
     def supports_speculation(self) -> bool:
         """On the head: whether a step of several tokens gives what a step for each would."""
+
+    @property
+    def prefill_costs(self) -> PrefillCosts:
+        """On the head: what the model's prefill steps cost."""
 
     @property
     def prefix_costs(self) -> PrefixCosts:

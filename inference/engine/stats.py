@@ -1,5 +1,6 @@
 """How busy a pipeline is, and where a decode step's time goes. Time is an argument."""
 
+import math
 from dataclasses import dataclass
 
 from inference.core.step import Packet, Step, StepKind, Timing
@@ -55,6 +56,11 @@ class StatsCollector:
         network = max(0.0, now - sent - sum(others)) if others else 0.0
         sample = [network, head.wait, head.compute, *others]
         self._means = list(map(_smoothed, self._means or sample, sample))
+
+    @property
+    def step_seconds(self) -> float:
+        """How long decode steps have lately taken. Infinite before the first."""
+        return sum(self._means) if self._means else math.inf
 
     def read(self, running: int, waiting: int, now: float) -> EngineStats:
         tokens, then = self._rate_began

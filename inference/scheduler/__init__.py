@@ -2,6 +2,7 @@
 
 - sequence: one choice of one request, and its states.
 - scheduler: owns the sequences, admits them, and makes the steps.
+- chunking: how much of which prompts a prefill step takes.
 - batching: which sequences decode together, and the memory that takes.
 - memory: keeps the pipeline's leases ahead of its sequences.
 

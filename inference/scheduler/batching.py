@@ -1,6 +1,7 @@
 """Which sequences decode together, and the memory that batching them takes."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from inference.core.footprint import CACHE_STEP, SMALLEST_CHUNK, MemoryDemand
 from inference.scheduler.sequence import RESERVE_AHEAD
@@ -36,6 +37,13 @@ def demand_of(lengths: Collection[int], chunk: int) -> MemoryDemand:
     copies = 2 if len(lengths) > 1 else 1  # Regrouping copies a group's cache.
     chunk = min(max(chunk, SMALLEST_CHUNK), longest)  # Any step may carry draft tokens.
     return MemoryDemand(padded * copies, len(lengths) * copies, chunk, longest, len(lengths))
+
+
+def with_batched_prefill(demand: MemoryDemand, positions: int) -> MemoryDemand:
+    """Add a step whose rows hold `positions` in all. It takes no more than one such prompt."""
+    return replace(
+        demand, chunk=max(demand.chunk, positions), context=max(demand.context, positions)
+    )
 
 
 def demand_of_prompt(tokens: int, chunk: int = SMALLEST_CHUNK) -> MemoryDemand:

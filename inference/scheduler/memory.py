@@ -9,7 +9,7 @@ from inference.core.concurrency import within
 from inference.core.failures import Failure, FailureKind, out_of_memory, too_long
 from inference.core.footprint import SMALLEST_CHUNK, MemoryDemand
 from inference.core.request import longest_unsplit_image
-from inference.scheduler.batching import demand_of
+from inference.scheduler.batching import demand_of, with_batched_prefill
 from inference.scheduler.scheduler import SCORE_CHUNK, Scheduler
 from inference.scheduler.sequence import Sequence
 
@@ -182,6 +182,9 @@ class MemoryManager:
             for s in prefilling
         )
         demand = demand_of(lengths.values(), max(chunks, default=1))
+        short = [s.num_tokens for s in prefilling if 2 * s.num_tokens <= chunk + 2]
+        if len(short) > 1 and self._scheduler.prefill_costs.supports_batching:
+            demand = with_batched_prefill(demand, min(chunk, len(short) * max(short)))
         scored = (min(demand.chunk, SCORE_CHUNK) for s in prefilling if s.request.score_prompt)
         encoder_cache = max([self._encoder_cache, *(s.encoder.cache for s in prefilling)])
         encoder = encoder_cache + max((s.encoder.scratch for s in prefilling), default=0)

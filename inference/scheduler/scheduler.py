@@ -5,14 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from inference.core.failures import Failure, FailureKind
+from inference.core.footprint import PrefillCosts
 from inference.core.request import Tokens
 from inference.core.step import CacheOp, Step, StepKind
 from inference.scheduler.batching import choose_group
+from inference.scheduler.chunking import choose_batch, cost_of, equal_time_chunk, pipelined_chunk
 from inference.scheduler.sequence import Sequence, SequenceStatus
 
 MAX_RUNNING = 64  # Sequences that hold memory at once.
 MAX_WAITING = 2048
 MAX_BATCH_SIZE = 32
+BURST_STEPS = 8  # Decode steps' worth of time that first tokens may wait for a burst's prompts.
 SCORE_CHUNK = 128  # Tokens in a step that scores a prompt. It holds [tokens, vocabulary] float32.
 
 
@@ -22,23 +25,24 @@ class SchedulerConfig:
 
     stages: int = 1
     groups: int = 1  # Decode groups to aim for: one for each device, so that none idles.
-    rows: int = MAX_BATCH_SIZE  # The most sequences in a decode step.
-    chunk: int = 512  # The most prompt tokens in a step.
-    lone_chunk_size: int = 2048  # The same, for a sequence that has the pipeline to itself.
+    rows: int = MAX_BATCH_SIZE  # The most sequences in a step.
+    chunk: int = 512  # The most prompt tokens in a step that other sequences wait for.
+    lone_chunk_size: int = 2048  # The most in any step.
     block: int = 256  # Tokens in a block of the prefix cache.
-    prefill_budget: int = 512  # The budget of prompt tokens between two decode steps.
+    prefill_budget: int = 512  # The cost of prefill between two decode steps. See `cost_of`.
+    warm_up_prompts: tuple[
+        int, ...
+    ] = ()  # The lengths of further prompts to run before any request.
 
     @classmethod
     def of(
         cls, *, stages: int, devices: int, supports_batching: bool, on_cpu: bool
     ) -> "SchedulerConfig":
         """The sizes for a pipeline. A model without `supports_batching` gets one row a step."""
-        chunk = 128 if on_cpu else 512
-        # Several stages all work on a long prompt only if it comes in small chunks.
-        lone_chunk_size = 4 * chunk if stages == 1 else chunk
-        return cls(
-            stages, devices, MAX_BATCH_SIZE if supports_batching else 1, chunk, lone_chunk_size
-        )
+        chunk, rows = 128 if on_cpu else 512, MAX_BATCH_SIZE if supports_batching else 1
+        # A GPU compiles other kernels for quantized steps of up to 16, up to 32 and more tokens.
+        warm_up_prompts = () if on_cpu else (14, 30, 128)
+        return cls(stages, devices, rows, chunk, 4 * chunk, warm_up_prompts=warm_up_prompts)
 
 
 class Scheduler:
@@ -47,13 +51,13 @@ class Scheduler:
     No other table of sequences exists. The memory manager and the prefix cache, whose work waits
     on other nodes, read this one and report back through `reserve` and `mark_ready`.
 
-    A step is one prefill chunk, or one token for each sequence of a decode group. The members of a
-    group share one batched cache on every stage. Several steps are in flight at once, so that
-    every stage has work.
+    A step is one prefill chunk, several short prompts, or one token for each sequence of a decode
+    group. The members of a group share one batched cache on every stage. Several steps are in
+    flight at once, so that every stage has work.
     """
 
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.config = config
+    def __init__(self, config: SchedulerConfig, prefill_costs: PrefillCosts | None = None) -> None:
+        self.config, self.prefill_costs = config, prefill_costs or PrefillCosts()
         self.chunk_limit = config.lone_chunk_size  # The longest chunk that there is memory for.
         # Oldest first. Memory is reserved in that order, so the WAITING ones come last.
         self._sequences: dict[int, Sequence] = {}
@@ -62,7 +66,7 @@ class Scheduler:
         self._step_ids = itertools.count()
         self._to_free: list[int] = []
         self._operations: list[CacheOp] = []
-        self._prefilled = 0  # Prompt tokens since the last decode step.
+        self._prefilled = 0.0  # The cost of prefill since the last decode step.
         self._oldest_has_turn = itertools.cycle((True, False))
 
     # Sequences.
@@ -148,7 +152,7 @@ class Scheduler:
         )
         group = next(filter(_can_step, self._groups), None)
         if prefilling and (not group or prefers_prefill):
-            return self._prefill(prefilling)
+            return self._prefill(prefilling, running)
         if group:
             return self._decode(group)
         # An empty step carries what the stages must still do to their caches.
@@ -186,16 +190,15 @@ class Scheduler:
     def _prefers_prefill(self, running: list[Sequence]) -> bool:
         """Whether to prefill rather than decode next.
 
-        While no reply has begun, the token budget doubles if that finishes every prompt, so that a
+        While no reply has begun, the budget stretches if that finishes every prompt, so that a
         burst of prompts starts decoding as one batch.
         """
-        budget, left = (
-            self.config.prefill_budget,
-            sum(sequence.prefill_left for sequence in running),
-        )
+        budget = self.config.prefill_budget
         if self._prefilled < budget:
             return True
-        return self._prefilled + left <= 2 * budget and not any(s.has_begun_reply for s in running)
+        left = sum(sequence.prefill_left for sequence in running)
+        burst = 2 * budget + BURST_STEPS * self.prefill_costs.step_overhead
+        return self._prefilled + left <= burst and not any(s.has_begun_reply for s in running)
 
     def _join_groups(self, sequences: Iterable[Sequence]) -> None:
         """Put each sequence that has a cache and no decode group into one."""
@@ -210,7 +213,7 @@ class Scheduler:
                 else:
                     self._groups[index].append(sequence)
 
-    def _prefill(self, prefilling: list[Sequence]) -> Step:
+    def _prefill(self, prefilling: list[Sequence], running: list[Sequence]) -> Step:
         # Oldest and shortest take turns, so short prompts pass a long one, and never starve it.
         shortest = min(prefilling, key=lambda sequence: sequence.prefill_left)
         sequence = prefilling[0] if next(self._oldest_has_turn) else shortest
@@ -219,13 +222,57 @@ class Scheduler:
             # new cache fails no batch. That counts as a chunk, or many such would starve decoding.
             self._prefilled += self.config.chunk
             return self._step(StepKind.DECODE, [sequence], 1)
-        chunk = self.config.lone_chunk_size if self.lone_sequence else self.config.chunk
-        count, kind = min(sequence.prefill_left, self.chunk_limit, chunk), StepKind.PREFILL
-        if sequence.request.score_prompt:
-            count, kind = min(count, SCORE_CHUNK), StepKind.SCORE
-        step = self._step(kind, [sequence], count)
-        self._prefilled += len(step.rows[0].tokens)
+        batch, count = self._batch_with(sequence, prefilling, running), self._chunk_of(sequence)
+        if len(batch) > 1:
+            step = self._step(StepKind.PREFILL, batch, None)
+        elif sequence.request.score_prompt:
+            step = self._step(StepKind.SCORE, [sequence], min(count, SCORE_CHUNK))
+        else:
+            step = self._step(StepKind.PREFILL, [sequence], count)
+        spans = (range(row.start, row.start + len(row.tokens)) for row in step.rows)
+        self._prefilled += sum(cost_of(span, self.prefill_costs) for span in spans)
         return step
+
+    def _chunk_of(self, sequence: Sequence) -> int:
+        """The tokens of a prompt's next chunk.
+
+        Where another stage or sequence waits for it, it is sized to take the same time throughout.
+        """
+        config, start = self.config, sequence.num_scheduled
+        if not self.lone_sequence:
+            chunk = equal_time_chunk(config.chunk, 0, start, self.prefill_costs)
+        elif config.stages > 1:
+            first, end = sequence.num_cached, sequence.prefill_end
+            usual = self._unshared_chunk(end - first)
+            chunk = equal_time_chunk(
+                usual, max(first, (first + end - usual) // 2), start, self.prefill_costs
+            )
+        else:
+            chunk = config.lone_chunk_size
+        return min(chunk, sequence.prefill_left, self.chunk_limit)
+
+    def _unshared_chunk(self, tokens: int) -> int:
+        """The size of step that prefills `tokens` tokens soonest, when no reply waits for it."""
+        config = self.config
+        if config.stages == 1:
+            return config.lone_chunk_size
+        best = pipelined_chunk(tokens, config.stages, self.prefill_costs)
+        return min(max(best, config.chunk), config.lone_chunk_size)
+
+    def _batch_with(
+        self, first: Sequence, prefilling: list[Sequence], running: list[Sequence]
+    ) -> list[Sequence]:
+        """`first`, and the other prompts that one step can finish together with it."""
+        config = self.config
+        if not (self.prefill_costs.supports_batching and first.can_share_prefill):
+            return [first]
+        able = [first, *(s for s in prefilling if s is not first and s.can_share_prefill)]
+        limit = config.chunk
+        if not any(sequence.has_begun_reply for sequence in running):
+            limit = self._unshared_chunk(sum(sequence.prefill_end for sequence in running))
+        spans = [range(sequence.num_scheduled, sequence.prefill_end) for sequence in able]
+        chosen = choose_batch(spans, min(limit, self.chunk_limit), self.prefill_costs)
+        return [able[index] for index in chosen[: config.rows]]
 
     def _decode(self, group: list[Sequence]) -> Step:
         self._groups.remove(group)
@@ -234,9 +281,14 @@ class Scheduler:
         return self._step(StepKind.DECODE, [s for s in group if s.can_decode], 1)
 
     def _step(
-        self, kind: StepKind, sequences: list[Sequence], count: int, draft_tokens: Tokens = ()
+        self,
+        kind: StepKind,
+        sequences: list[Sequence],
+        count: int | None,
+        draft_tokens: Tokens = (),
     ) -> Step:
-        rows = tuple(sequence.next_row(count, draft_tokens) for sequence in sequences)
+        """A step of `count` tokens of each sequence, or else of the rest of its prompt."""
+        rows = tuple(s.next_row(count or s.prefill_left, draft_tokens) for s in sequences)
         step = Step(next(self._step_ids), kind, rows, tuple(self._to_free), tuple(self._operations))
         self._to_free, self._operations = [], []
         self._in_flight[step.id] = sequences

@@ -105,6 +105,17 @@ class Sequence:
         return self.num_scheduled > self.num_cached
 
     @property
+    def can_share_prefill(self) -> bool:
+        """Whether the rest of its prompt may be a row of a batch.
+
+        A grammar can fail in a sequence's first step, which would fail the other rows too.
+        """
+        request = self.request
+        is_plain = not (request.images or request.score_prompt or request.grammar)
+        stops_early = any(point < self.prefill_end for point in self.snapshot_points)
+        return is_plain and self.prefill_left > 1 and not (self.has_run or stops_early)
+
+    @property
     def has_begun_reply(self) -> bool:
         """Whether this pipeline has sampled a token for it."""
         return self.num_tokens > self.prefill_end + 1

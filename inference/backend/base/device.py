@@ -49,12 +49,18 @@ def prepare_device() -> Device:
     return device
 
 
-def _describe_device() -> Device:
+def device_kind() -> str:
     if mx.default_device() == mx.cpu:
+        return "cpu"
+    return "metal" if mx.metal.is_available() else "cuda"
+
+
+def _describe_device() -> Device:
+    if device_kind() == "cpu":
         return Device("cpu", platform.machine(), int(psutil.virtual_memory().total * 0.7))
     info = mx.device_info()
     name = str(info["device_name"])
-    if mx.metal.is_available():
+    if device_kind() == "metal":
         return Device("metal", name, int(info["max_recommended_working_set_size"]))
     return Device("cuda", name, int(int(info["total_memory"]) * 0.9))
 

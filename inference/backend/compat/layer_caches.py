@@ -189,6 +189,20 @@ def key_capacity(layer_caches: LayerCaches) -> int:
     return sum(each.size for each in keys if isinstance(each, mx.array))
 
 
+def grow_in_steps(layer_caches: LayerCaches, length: int, wanted: int) -> None:
+    """Gives plain parts of `length` tokens room for `wanted`, in a whole number of their steps.
+
+    A part's own growth keeps any odd size that it has, and at such a size CUDA attends with a
+    kernel that is several times slower.
+    """
+    for part in leaves(layer_caches):
+        if is_kv_cache(part) and part.offset == length and not part.empty():
+            capacity = part.keys.shape[2]
+            if capacity < wanted or capacity % part.step:
+                room = [(0, 0), (0, 0), (0, wanted - length + -wanted % part.step), (0, 0)]
+                part.keys, part.values = (mx.pad(a[:, :, :length], room) for a in kv_buffers(part))
+
+
 def compact_recurrent_states(layer_caches: LayerCaches) -> None:
     """Copies each recurrent state, which is often a slice that keeps a step's activations alive."""
     for part in leaves(layer_caches):
@@ -275,6 +289,32 @@ def keep_rows(batch: LayerCaches, rows: list[int]) -> None:
 def extend(batch: LayerCaches, more: LayerCaches) -> None:
     """Appends the rows of the batched caches `more` to `batch`."""
     _zip_parts(lambda part, other: part.extend(other), batch, more)
+
+
+def pad_rows(batch: LayerCaches, lengths: list[int]) -> None:
+    """Tells batched caches that the next step's rows have these lengths, and padding after them."""
+    padding = [max(lengths) - length for length in lengths]
+    for part in leaves(batch):
+        if hasattr(part, "prepare"):
+            part.prepare(lengths=lengths, right_padding=padding)
+
+
+def drop_padding(batch: LayerCaches, blank: LayerCaches) -> None:
+    """Ends what `pad_rows` began. A part that the step left empty becomes that of `blank`."""
+    unbatched = parts(blank)
+
+    def finished(key: PartKey, part: Any) -> Any:
+        if is_empty(part):
+            return unbatched[key]
+        part.finalize()
+        return part
+
+    batch[:] = map_parts(batch, finished)
+
+
+def empty_batch(blank: LayerCaches, rows: int) -> LayerCaches:
+    """Batched caches for `rows` new sequences, of the kinds in one new sequence's `blank`."""
+    return map_parts(blank, lambda _, p: p.merge([p] * rows) if hasattr(p, "merge") else p)
 
 
 def _zip_parts(operation: Callable[..., Any], *caches: Sequence[Any]) -> LayerCaches:

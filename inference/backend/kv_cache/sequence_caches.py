@@ -7,7 +7,7 @@ from itertools import groupby
 
 from inference.backend.compat import layer_caches as adapter
 from inference.backend.compat.layer_caches import LayerCaches, parts, plain_parts
-from inference.core.step import Row
+from inference.core.step import Row, is_batched_prefill
 
 
 class CacheCheckpoint:
@@ -90,19 +90,36 @@ class SequenceCaches:
         checkpoint.restore(self._batch_of[sequence].layer_caches, length)
         self._lengths[sequence] = length
 
-    def advance(self, rows: Sequence[Row], count: int) -> LayerCaches:
-        """The batched caches of `rows`, to which the caller must then add `count` tokens."""
+    def advance(self, rows: Sequence[Row]) -> LayerCaches:
+        """The batched caches of `rows`. Run the rows on them, and then call `drop_padding`."""
         for row in rows:
             if row.start != (length := self.length(row.sequence)):
                 raise ValueError(f"a step starts at position {row.start}; the cache has {length}")
+        if is_batched_prefill(rows) and rows[0].start == 0:
+            caches = adapter.empty_batch(self._make_layer_caches(), len(rows))
+            self._register(_Batch([row.sequence for row in rows], caches))
+        else:
+            for row in rows:
+                if row.start == 0:
+                    self.begin(row.sequence, self._make_layer_caches(), 0)
         for row in rows:
-            if row.start == 0:
-                self.begin(row.sequence, self._make_layer_caches(), 0)
-            self._lengths[row.sequence] = row.start + count
-        layer_caches = self._gather([row.sequence for row in rows]).layer_caches
+            self._lengths[row.sequence] = row.start + (len(row.tokens) or 1)
+        first, before = rows[0], self._batch_of[rows[0].sequence]
+        batch = self._gather([row.sequence for row in rows])
+        layer_caches = batch.layer_caches
+        if len(rows) == 1 and (first.tokens or batch is not before):
+            adapter.grow_in_steps(layer_caches, first.start, self.length(first.sequence))
         for row in rows:
             self._update_checkpoints(row, layer_caches)
+        if is_batched_prefill(rows):
+            adapter.pad_rows(layer_caches, [len(row.tokens) for row in rows])
         return layer_caches
+
+    def drop_padding(self, rows: Sequence[Row]) -> None:
+        """Drops any padding that the step of `rows` has added to their caches."""
+        if is_batched_prefill(rows):
+            batch = self._batch_of[rows[0].sequence]
+            adapter.drop_padding(batch.layer_caches, self._make_layer_caches())
 
     def _update_checkpoints(self, row: Row, layer_caches: LayerCaches) -> None:
         """Adds a checkpoint before a row with draft tokens, and drops those no rewind can need."""

@@ -50,6 +50,11 @@ class ModelCapabilities:
         )
 
     @property
+    def supports_batched_prefill(self) -> bool:
+        """Whether prompts that are padded into one step fill their caches as each would alone."""
+        return trial_results(self.miniature_spec).supports_batched_prefill
+
+    @property
     def supports_speculation(self) -> bool:
         """Whether a step of several tokens gives the logits that a step for each would."""
         return trial_results(self.miniature_spec).supports_speculation

@@ -41,8 +41,9 @@ _REPLY_LENGTHS = (4, WINDOW + 3, 2)  # Some windows count only what was decoded.
 class TrialResults(NamedTuple):
     """Whether batched steps, and steps with draft tokens, gave the right logits."""
 
-    supports_batching: bool
-    supports_speculation: bool
+    supports_batching: bool = False
+    supports_speculation: bool = False
+    supports_batched_prefill: bool = False
 
 
 @cache
@@ -65,22 +66,24 @@ def trial_results(miniature_spec: MiniatureSpec) -> TrialResults:
             check=True,
         )
         return TrialResults(*json.loads(child.stdout.splitlines()[-1]))
-    return TrialResults(supports_batching=False, supports_speculation=False)
+    return TrialResults()
 
 
 def try_miniature(miniature_spec: MiniatureSpec) -> TrialResults:
     """Runs the trials in this process."""
-    supports_batching = supports_speculation = False
+    results = TrialResults()
     # A fault shows with any weights, but rounding can tip a near tie between two experts, so
     # there are two tries. The CPU rounds least; some models' kernels need the GPU.
     for seed, device in enumerate((mx.Device(mx.cpu), mx.default_device())):
         with job_context(partial(mx.stream, device)), job_context(uncompiled), _ignoring_errors():
             trial = _Trial(miniature_spec.build(seed), seed)
-            supports_batching = supports_batching or _passes(trial.batched)
-            supports_speculation = supports_speculation or _passes(trial.speculative)
-        if supports_batching and supports_speculation:
+            parts = trial.batched, trial.speculative, trial.batched_prefill
+            results = TrialResults(
+                *(passed or _passes(part) for passed, part in zip(results, parts, strict=True))
+            )
+        if all(results):
             break
-    return TrialResults(supports_batching, supports_speculation)
+    return results
 
 
 class _Trial:
@@ -90,8 +93,9 @@ class _Trial:
         self._model, rng = model, random.Random(seed)
         self._texts = [rng.choices(range(VOCABULARY // 2), k=length) for length in _REPLY_LENGTHS]
         self._prefilled = [adapter.make_layer_caches(model) for _ in _PROMPT_LENGTHS]
-        for layer_caches, length in zip(self._prefilled, _PROMPT_LENGTHS, strict=True):
-            self._run([rng.choices(range(VOCABULARY // 2), k=length)], layer_caches)
+        self._prompts = [rng.choices(range(VOCABULARY // 2), k=n) for n in _PROMPT_LENGTHS]
+        for layer_caches, prompt in zip(self._prefilled, self._prompts, strict=True):
+            self._run([prompt], layer_caches)
         self._expected = []
         for row, text in enumerate(self._texts):
             layer_caches = self._copy_of_prefilled(row)
@@ -106,6 +110,17 @@ class _Trial:
         adapter.keep_rows(batch, [2, 0])
         yield self._step(batch, {0: 1, 1: 2})
         yield self._step(adapter.extract(batch, 1), {1: 3})
+
+    def batched_prefill(self) -> Iterator[bool]:
+        """Prefills new and begun sequences in padded steps. Yields whether decoding was right."""
+        batch = adapter.empty_batch(adapter.make_layer_caches(self._model), 2)
+        self._run_padded(self._prompts[:2], batch)
+        yield self._step(adapter.extract(batch, 1), {1: 0})
+        yield self._step(batch, {0: 0, 1: 0})
+        batch = adapter.merge([self._copy_of_prefilled(0), self._copy_of_prefilled(1)])
+        self._run_padded([self._texts[0][:2], self._texts[1][:-1]], batch)
+        yield self._step(adapter.extract(batch, 0), {0: 2})
+        yield self._step(batch, {0: 2, 1: -1})
 
     def speculative(self) -> Iterator[bool]:
         """Rewinds rejected draft tokens, then verifies others. Yields whether each was right."""
@@ -131,6 +146,12 @@ class _Trial:
         return _agree(
             logits[:, 0], [self._expected[row][position] for row, position in positions.items()]
         )
+
+    def _run_padded(self, rows: list[list[int]], batch: adapter.LayerCaches) -> None:
+        lengths = list(map(len, rows))
+        adapter.pad_rows(batch, lengths)
+        self._run([row + row[-1:] * (max(lengths) - len(row)) for row in rows], batch)
+        adapter.drop_padding(batch, adapter.make_layer_caches(self._model))
 
     def _run(self, tokens: list[list[int]], layer_caches: adapter.LayerCaches) -> mx.array:
         logits: mx.array = self._model(mx.array(tokens), cache=layer_caches)

@@ -38,6 +38,7 @@ from inference.core.step import (
     SaveBlocks,
     Step,
     StepKind,
+    width_of,
 )
 from inference.core.time_sharing import is_shared, yield_turn
 from inference.spec_decode.proposers import DRAFT_CONTEXT
@@ -133,12 +134,12 @@ class ModelRunner:
 
         The logits, `[batch, tokens, vocabulary]`, are still being computed. A prefill has none.
         """
-        layer_caches = self.caches.advance(step.rows, tokens.shape[1])
+        layer_caches = self.caches.advance(step.rows)
         side_inputs = self._with_cross_attention(
             _sequences(step), self._side_inputs(step.rows, tokens)
         )
         forward = self._layer_range.run(tokens, layer_caches, None, side_inputs, eager=False)
-        _compact(step, layer_caches)
+        self._settle(step, layer_caches)
         _evaluate_in_turn(self._throttle.rounds(step, layer_caches))
         if step.kind is StepKind.PREFILL:
             mx.eval(states(layer_caches))
@@ -201,7 +202,7 @@ class ModelRunner:
         ):
             self._discard_prebuilt(_sequences(step))
             return None
-        layer_caches = self.caches.advance(step.rows, 1)
+        layer_caches = self.caches.advance(step.rows)
         del self._prebuilt[_sequences(step)]
         layer_caches[:] = (
             prebuilt.graph.layer_caches
@@ -216,21 +217,24 @@ class ModelRunner:
     def _build(
         self, step: Step, tokens: mx.array, side_inputs: Arrays, received: object = None
     ) -> _StepGraph:
-        layer_range, layer_caches = (
-            self._layer_range,
-            self.caches.advance(step.rows, tokens.shape[1]),
-        )
+        layer_range, layer_caches = self._layer_range, self.caches.advance(step.rows)
         inputs = self._with_cross_attention(_sequences(step), side_inputs)
         forward = layer_range.run(
             tokens, layer_caches, received, inputs, eager=not self._throttle.may_apply(step)
         )
-        _compact(step, layer_caches)
+        self._settle(step, layer_caches)
         if step.kind is StepKind.PREFILL and layer_range.is_last:
             taps = forward.taps
             return _StepGraph(
                 layer_caches, forward, LazyOutputs(tokens, None, bool, taps) if taps else None
             )
         return _StepGraph(layer_caches, forward, self._outputs(forward, side_inputs))
+
+    def _settle(self, step: Step, layer_caches: LayerCaches) -> None:
+        """Drops a prefill's padding, and stops recurrent states from keeping its activations."""
+        if step.kind in (StepKind.PREFILL, StepKind.SCORE):
+            self.caches.drop_padding(step.rows)
+            compact_recurrent_states(layer_caches)
 
     def _prebuild(
         self,
@@ -293,15 +297,10 @@ class ModelRunner:
                 graph.forward.abandon()
 
 
-def _compact(step: Step, layer_caches: LayerCaches) -> None:
-    """Stops recurrent states from keeping a prefill's activations alive."""
-    if step.kind in (StepKind.PREFILL, StepKind.SCORE):
-        compact_recurrent_states(layer_caches)
-
-
 def _evaluate_in_turn(rounds: list[LayerCaches]) -> None:
     for layer_caches in rounds:
         mx.eval(states(layer_caches))
+        mx.synchronize()  # A GPU frees the round's scratch only some time after its results.
         yield_turn()
 
 
@@ -333,7 +332,7 @@ class LayerThrottle:
         The list is empty if the step needs no throttling, as most decode steps do not.
         """
         count = self._layers_at_once(step, min_chunk=SMALLEST_CHUNK)
-        if count and step.kind is StepKind.DECODE and not self._is_resized(step, layer_caches):
+        if count and not self._is_resized(step, layer_caches) and step.kind is StepKind.DECODE:
             count = self._layers_at_once(step, min_chunk=1)
         if not count:
             return []
@@ -349,11 +348,11 @@ class LayerThrottle:
             return 1
         if not self._footprint:
             return None
-        chunk, cached = len(step.rows[0].tokens), max(row.start for row in step.rows)
+        chunk, cached = width_of(step.rows), max(row.start for row in step.rows)
         return self._footprint.layers_at_once(len(step.rows), max(chunk, min_chunk), cached)
 
     def _is_resized(self, step: Step, layer_caches: LayerCaches) -> bool:
-        """Whether the step copies its cache into a larger one, as every prefill may."""
+        """Whether the step copies its cache into a larger one. Call it once for each step."""
         capacity = key_capacity(layer_caches)
         before = self._capacities.get(step.rows[0].sequence)
         self._capacities[step.rows[0].sequence] = capacity

@@ -11,6 +11,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from inference.backend.base.arrays import Arrays
+from inference.backend.base.device import device_kind
 from inference.backend.base.folders import as_load_failure
 from inference.backend.drafts.loading import DraftRunner, load_draft_runner
 from inference.backend.kv_cache.block_pool import BlockPool
@@ -27,11 +28,11 @@ from inference.backend.split.forward import LayerRange, PausedForward, taps_in
 from inference.backend.split.intermediates import InputPlaceholders, IntermediateTensors
 from inference.backend.worker.model_runner import ModelRunner
 from inference.core.failures import Failure, FailureKind, as_failure
-from inference.core.footprint import Footprint
+from inference.core.footprint import Footprint, PrefillCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EncoderMemory, EngineRequest, PlacedImage, Tokens
 from inference.core.spec import Dtype
-from inference.core.step import Block, Packet, Step, StepKind
+from inference.core.step import Block, Packet, Step, StepKind, width_of
 from inference.core.time_sharing import before_switch
 from inference.prefix_cache.disk import LayerBlock
 from inference.processing.thinking_budget import ReasoningLimiter
@@ -86,9 +87,14 @@ class ModelShard:
         """`tokenizer` loads the model's tokenizer, for a grammar or a thinking budget."""
         self._tokenizer = cache(tokenizer)
         self.vocabulary = capabilities.vocabulary
-        # Only the head schedules, and the trials behind these two take seconds.
+        # Only the head schedules, and the trials behind these take seconds.
         self.supports_batching = layer_range.is_head and capabilities.supports_batching
         self.supports_speculation = layer_range.is_head and capabilities.supports_speculation
+        self.prefill_costs = PrefillCosts.of(
+            capabilities.profile.layers,
+            device_kind(),
+            supports_batching=self.supports_batching and capabilities.supports_batched_prefill,
+        )
         self._layer_range = layer_range
         self._draft_runner: DraftRunner | None = None
         self.prefix_costs, self._block_pool = capabilities.prefix_costs, block_pool
@@ -281,7 +287,9 @@ class ModelShard:
                 self._runner.admit(row.sequence, request)
                 self._samplers[row.sequence] = self._make_sampler(request)
             state.samplers.append(self._samplers[row.sequence])
-        tokens = step_input_tokens(state.samplers, [row.tokens for row in step.rows])
+        width = width_of(step.rows)  # Padding repeats a row's last token, and is masked or dropped.
+        padded = [row.tokens + row.tokens[-1:] * (width - len(row.tokens)) for row in step.rows]
+        tokens = step_input_tokens(state.samplers, padded)
         if not self._layer_range.is_whole:
             state.forward, hidden = self._runner.run_on_tokens(step, tokens)
             return hidden

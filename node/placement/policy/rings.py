@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 
 from inference.core.footprint import (
     MOST_RUN_AHEAD,
+    ROW_RUN_AHEAD,
     RUN_AHEAD_SHARE,
     SMALLEST_CHUNK,
     LayerSize,
     MemoryDemand,
     ModelProfile,
+    run_ahead_growth,
 )
 from inference.scheduler.batching import demand_of_prompt
 
@@ -130,11 +132,11 @@ class Costs:
         )
         layer_scratch = demand.layer_scratch(profile.scratch)
         run_ahead = np.floor(self.weights * RUN_AHEAD_SHARE).clip(max=MOST_RUN_AHEAD)
-        sizes: Floats = (
-            self.weights
-            + caches
-            + np.minimum(layer_scratch * _spans(self.bounds), run_ahead).clip(layer_scratch)
-        )
+        run_ahead *= run_ahead_growth(demand.chunk)
+        layers = _spans(self.bounds)
+        prefill = np.minimum(layer_scratch * layers, run_ahead).clip(layer_scratch)
+        decoding = (profile.scratch.at(1, demand.context) * layers).clip(max=ROW_RUN_AHEAD)
+        sizes: Floats = self.weights + caches + np.maximum(prefill, demand.sequences * decoding)
         sizes[0] += demand.head_bytes(profile.vocabulary)
         return sizes
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgpack
 
 from inference.core.failures import Failure, FailureKind
-from inference.core.footprint import PrefixCosts
+from inference.core.footprint import PrefillCosts, PrefixCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest
 from inference.core.step import Packet, Step
@@ -51,6 +51,10 @@ class BroadcastingShard:
     @property
     def supports_speculation(self) -> bool:
         return self._shard.supports_speculation
+
+    @property
+    def prefill_costs(self) -> PrefillCosts:
+        return self._shard.prefill_costs
 
     @property
     def prefix_costs(self) -> PrefixCosts:

@@ -10,7 +10,7 @@ from typing import Any
 
 from inference.backend.loader.resident import ResidentWeights
 from inference.core.failures import Failure, FailureKind
-from inference.core.footprint import LayerSize, ModelProfile, PrefixCosts
+from inference.core.footprint import LayerSize, ModelProfile, PrefillCosts, PrefixCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest, Tokens
 from inference.core.spec import MemoryUse, PipelineSpec, Shard
@@ -56,6 +56,7 @@ class ToyShard:
     """
 
     vocabulary, supports_batching, prefix_costs = 256, True, PrefixCosts(12_000)
+    prefill_costs = PrefillCosts()
     supports_speculation = True
 
     def __init__(self, step_error: Callable[[], str | None] = lambda: None) -> None:
@@ -103,21 +104,25 @@ class ToyShard:
                 cache = self._caches[row.sequence]
                 ends = range(max(row.num_committed, row.start + 1), len(cache) + 1)
                 result += (OutputToken(next_token(cache[:end]), 0.0) for end in ends)
+        self._keep_error(packet)
         return packet
 
     def read(self, step: Step) -> list[list[OutputToken]] | Failure:
         return self._results.pop(step.id)
 
     def finish(self, packet: Packet) -> None:
-        if packet.error:
-            message = f"The model failed on this request: {packet.error}"
-            self._results[packet.step.id] = Failure(FailureKind.INTERNAL, message)
-        elif not packet.hidden:
+        if packet.step.kind is StepKind.VERIFY and not packet.hidden:  # It was cancelled.
             self._results[packet.step.id] = [[] for _ in packet.step.rows]
+        self._keep_error(packet)
 
     def prebuild_graphs(self) -> None: ...
 
     def close(self) -> None: ...
+
+    def _keep_error(self, packet: Packet) -> None:
+        if packet.error:
+            message = f"The model failed on this request: {packet.error}"
+            self._results[packet.step.id] = Failure(FailureKind.INTERNAL, message)
 
     def _apply(self, operation: CacheOp) -> None:
         match operation:

@@ -89,6 +89,12 @@ def attending_to_the_future(attend, self, x, mask, cache):
     return attend(self, x, mask if x.shape[1] == 1 else None, cache)
 
 
+def ignoring_padding_in_prefill(attend, self, x, mask, cache):
+    if hasattr(cache, "finalize"):
+        cache.finalize = lambda: None
+    return attend(self, x, mask, cache)
+
+
 def giving_nan(attend, self, x, mask, cache):
     return attend(self, x, mask, cache) * mx.nan
 
@@ -96,10 +102,11 @@ def giving_nan(attend, self, x, mask, cache):
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
-        (operator.call, TrialResults(supports_batching=True, supports_speculation=True)),
-        (padding_as_positions, TrialResults(supports_batching=False, supports_speculation=True)),
-        (attending_to_the_future, TrialResults(supports_batching=True, supports_speculation=False)),
-        (giving_nan, TrialResults(supports_batching=False, supports_speculation=False)),
+        (operator.call, {"batching", "speculation", "batched_prefill"}),
+        (padding_as_positions, {"speculation"}),
+        (attending_to_the_future, {"batching"}),
+        (ignoring_padding_in_prefill, {"batching", "speculation"}),
+        (giving_nan, set()),
     ],
 )
 def test_a_miniature_shows_what_a_large_model_gets_wrong(on_mlx, monkeypatch, fault, expected):
@@ -111,7 +118,8 @@ def test_a_miniature_shows_what_a_large_model_gets_wrong(on_mlx, monkeypatch, fa
 
     attend = llama.Attention.__call__
     monkeypatch.setattr(llama.Attention, "__call__", lambda *args: fault(attend, *args))
-    assert on_mlx(run_trials) == expected
+    results = on_mlx(run_trials)._asdict()
+    assert {name.removeprefix("supports_") for name in results if results[name]} == expected
 
 
 def test_a_large_models_trial_has_a_process_of_its_own_and_a_crash_means_no(on_mlx):
@@ -119,9 +127,7 @@ def test_a_large_models_trial_has_a_process_of_its_own_and_a_crash_means_no(on_m
     crashing = replace(
         miniature_spec, identity="crash", classes=(os._exit,), config=0, real_bytes=2**40
     )
-    assert trial_results(crashing) == TrialResults(
-        supports_batching=False, supports_speculation=False
-    )
+    assert trial_results(crashing) == TrialResults(False, False, False)
 
 
 def test_bfloat16_crosses_the_wire_unchanged(on_ring, make_model, tmp_path):

@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inference.core.footprint import PrefillCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest
 from inference.core.step import StepKind
 from inference.scheduler.batching import choose_group
+from inference.scheduler.chunking import choose_batch, cost_of
 from inference.scheduler.scheduler import Scheduler, SchedulerConfig
 from inference.scheduler.sequence import Sequence, SequenceStatus
 
@@ -18,8 +20,8 @@ def add_ready(scheduler, sequence):
     scheduler.mark_ready(sequence)
 
 
-def scheduler_with(config, *lengths):
-    scheduler = Scheduler(config)
+def scheduler_with(config, *lengths, costs=None):
+    scheduler = Scheduler(config, costs)
     sequences = [
         Sequence(i, EngineRequest((1,) * p, reply)) for i, (p, reply) in enumerate(lengths)
     ]
@@ -42,6 +44,47 @@ def test_chunks_of_a_prompt_follow_each_other_round_the_ring():
         (4, 4),
         (8, 4),
     ]
+
+
+def prefills(scheduler):
+    steps = (step for step in steps_one_by_one(scheduler) if step.kind is StepKind.PREFILL)
+    return [[range(row.start, row.start + len(row.tokens)) for row in step.rows] for step in steps]
+
+
+def test_a_split_models_chunks_take_equal_time():
+    costs, config = PrefillCosts(32, 1000), SchedulerConfig(2, chunk=128, lone_chunk_size=512)
+    scheduler, _ = scheduler_with(config, (2001, 1), costs=costs)
+    chunks = [chunk for (chunk,) in prefills(scheduler)][:-1]
+    times = [cost_of(chunk, costs) for chunk in chunks]
+    assert len(chunks[0]) >= 2 * len(chunks[-1])
+    assert max(times) < 1.35 * min(times)
+
+
+@pytest.mark.parametrize(("overhead", "chunk"), [(32, 512), (256, 1024), (2600, 2048)])
+def test_costlier_steps_get_longer_chunks(overhead, chunk):
+    scheduler, _ = scheduler_with(SchedulerConfig(2), (4000, 1), costs=PrefillCosts(overhead))
+    assert len(scheduler.schedule().rows[0].tokens) == chunk
+
+
+@pytest.mark.parametrize(("is_exact", "rows"), [(True, [4, 4]), (False, [1] * 8)])
+def test_short_prompts_share_a_step_only_where_that_is_exact(is_exact, rows):
+    config, costs = SchedulerConfig(lone_chunk_size=512), PrefillCosts(32, 1000, is_exact)
+    scheduler, _ = scheduler_with(config, *[(120 + i, 1) for i in range(8)], costs=costs)
+    assert list(map(len, prefills(scheduler))) == rows
+
+
+@pytest.mark.parametrize(
+    ("spans", "expected"),
+    [
+        pytest.param([(0, 100), (0, 80), (0, 110)], [0, 1, 2], id="similar lengths"),
+        pytest.param([(0, 100), (0, 10), (0, 90)], [0, 2], id="too much padding"),
+        pytest.param([(0, 200)] * 3, [0, 1], id="the limit"),
+        pytest.param([(20, 60), (0, 40), (30, 60)], [0, 2], id="cached and new apart"),
+        pytest.param([(5000, 5010), (5000, 5010)], [0], id="long caches are not copied"),
+    ],
+)
+def test_choose_batch(spans, expected):
+    assert choose_batch([range(*span) for span in spans], 512, PrefillCosts(32)) == expected
 
 
 def test_a_short_request_passes_a_long_prompt_and_decodes_between_its_chunks():
@@ -124,7 +167,9 @@ def test_choose_group(groups, length, aim, expected):
 )
 def test_every_position_runs_once_in_order_and_every_cache_is_freed(lengths, stages, rows, draw):
     scheduler, live = scheduler_with(
-        SchedulerConfig(stages, stages, rows, 4, 8, prefill_budget=4), *lengths
+        SchedulerConfig(stages, stages, rows, 4, 16, prefill_budget=4),
+        *lengths,
+        costs=PrefillCosts(4, 20, supports_batching=True),
     )
     ring, cached, freed, decoded = deque(), {}, set(), Counter()
     while live or ring or cached:
