@@ -111,6 +111,7 @@ class PipelineSpec:
     speculation: SpeculativeConfig = SpeculativeConfig()
     group: TensorGroup | None = None  # In tensor mode. Each stage is then a rank, with every layer.
     asked_mode: Mode | None = None  # If a client asked for one.
+    replica: int = 0  # Tells a model's replicas apart. A later one has a higher number.
 
     def __post_init__(self) -> None:
         if not 0 < len(set(self.nodes)) == len(self.stages) == len(self.footprints):

@@ -6,7 +6,7 @@ import typer
 
 from node.base.config import format_size
 from node.cli.common import AsJson, checked_ttl, complete_model_ids, echo, echo_json, with_client
-from node.cli.status import format_layers, format_state
+from node.cli.status import format_layers, format_state, replicas_of
 
 if TYPE_CHECKING:
     from node.cli.client import Client
@@ -76,18 +76,35 @@ def load(
         Literal["pipeline", "tensor"] | None,
         typer.Option(help="Give each node some layers, or a slice of all. Default: the quicker."),
     ] = None,
+    replicas: Annotated[
+        str | None,
+        typer.Option(metavar="N|auto", help="Keep this many copies. Default: as the load needs."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Load a model, or change a loaded one's pin, TTL or mode."""
+    """Load a model, or change a loaded one's pin, TTL, mode or number of replicas."""
+    wanted = int(replicas) if replicas and replicas.isdecimal() else 0
+    if not wanted and replicas not in (None, "auto"):
+        raise typer.BadParameter("give a number from 1 up, or auto.", param_hint="--replicas")
     body = {"model": model, "pin": pin, "ttl": checked_ttl(ttl), "min_nodes": min_nodes}
-    placement = _post_with_progress(node, "Loading", "/v1/cluster/load", body | {"mode": mode})
+    body |= {"mode": mode, "replicas": wanted or replicas}
+    placement = _post_with_progress(node, "Loading", "/v1/cluster/load", body)
+    cluster = node.request_json("/v1/cluster")
+    copies = replicas_of(placement["model"], cluster)
     if as_json:
         echo_json(placement)
     else:
-        layers = format_layers(placement, node.request_json("/v1/cluster"))
-        echo(f"{placement['model']} is {format_state(placement)}. Layers: {layers}.")
+        layers = "; ".join(format_layers(each, cluster) for each in copies or [placement])
+        label = f"Layers of its {len(copies)} replicas" if len(copies) > 1 else "Layers"
+        echo(f"{placement['model']} is {format_state(placement)}. {label}: {layers}.")
         if why := placement.get("why"):
             echo(why)
+    if len(copies) < wanted:
+        echo(
+            f"It has {len(copies)} of the {wanted} replicas asked for. Each needs nodes of its own "
+            "with free memory, and the rest are added when there is room.",
+            err=True,
+        )
     if (count := len(placement["stages"])) < (min_nodes or 1):
         advice = f"to split it anew, run `node unload {placement['model']}` first"
         echo(

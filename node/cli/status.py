@@ -37,12 +37,19 @@ def status(node: "Client", as_json: AsJson = False) -> None:
         print_table(
             ("MODEL", "STATE", "LAYERS", "NOW"),
             (
-                (p["model"], format_state(p), format_layers(p, cluster), _format_activity(p))
-                for p in placements
+                (
+                    _format_model(p, cluster),
+                    format_state(p),
+                    format_layers(p, cluster),
+                    _format_activity(p),
+                )
+                for p in sorted(placements, key=lambda p: (p["model"], p["replica"]))
             ),
         )
     else:
         echo("No model is loaded. `node models` lists them, and a first request loads one.")
+    if queue := cluster["queue"]:
+        echo(f"Waiting for memory, in this order: {', '.join(queue)}")
     for bar in bars(cluster):
         echo(f"{bar.label}: {bar.fraction or 0:.0%}  {bar.detail}".rstrip())
     for rejected in cluster["left_out"]:
@@ -50,6 +57,19 @@ def status(node: "Client", as_json: AsJson = False) -> None:
     if len(cluster["nodes"]) == 1:
         echo("This node is alone. `node invite` adds another; `node doctor` finds a missing one.")
     return None
+
+
+def replicas_of(model: str, cluster: dict[str, Any]) -> list[dict[str, Any]]:
+    """The placements of `model` that are not draining, with its first replica first."""
+    own = (p for p in cluster["placements"] if p["model"] == model and p["state"] != "draining")
+    return sorted(own, key=lambda p: (p["state"] != "ready", p["replica"]))
+
+
+def _format_model(placement: dict[str, Any], cluster: dict[str, Any]) -> str:
+    model, replicas = str(placement["model"]), replicas_of(placement["model"], cluster)
+    if len(replicas) < 2 or placement not in replicas:
+        return model
+    return f"{model} (replica {replicas.index(placement) + 1} of {len(replicas)})"
 
 
 def format_state(placement: dict[str, Any]) -> str:

@@ -4,8 +4,9 @@
 - rpc: those calls between nodes, over gRPC.
 - messages: the state that a node publishes, and the methods for placing and running pipelines.
 - inventory: the part of that state which lists model files.
+- load: how loaded a pipeline is, and how much of a prompt it has seen.
 - view: every live node's published state.
-- health: pure checks on links, executors and errors.
+- health: pure checks on links and executors.
 - keys: the cluster key, its rotation, and rejoining when it or the network changes.
 
 It may import inference, networking and node.base.

@@ -5,7 +5,7 @@ A field named `pipeline` holds a pipeline's id. Sizes are bytes, and a ttl is se
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -17,7 +17,10 @@ from inference.core.spec import Device, Dtype, MemoryUse, Mode, PipelineSpec
 from inference.core.step import Block, Packet
 from inference.engine.stats import EngineStats
 from node.cluster.inventory import Inventory
+from node.cluster.load import PipelineLoad, PromptDigest
 from node.cluster.methods import Method
+
+Replicas = int | Literal["auto"]
 
 
 class Phase(StrEnum):
@@ -49,6 +52,8 @@ class PipelineStatus:
     loading_seconds: float = 0.0
     stats: EngineStats = field(default_factory=EngineStats)
     ready_since: float | None = None  # Unix time on the head.
+    requests: int = 0  # Sequences or jobs, running or queued.
+    replicas: Replicas | None = None  # If a load gave the number, in place of the model's setting.
 
 
 @dataclass(frozen=True)
@@ -200,6 +205,31 @@ class SetTtl:
 
 
 @dataclass(frozen=True)
+class SetReplicas:
+    """Tells one replica how many its model is to have, for as long as it stays loaded."""
+
+    pipeline: str
+    replicas: Replicas
+
+
+@dataclass(frozen=True)
+class AskLoad:
+    """Asks a head for its load. It leaves out the requests of `ingress`, which counts its own."""
+
+    pipeline: str
+    prompt: PromptDigest
+    ingress: str
+
+
+@dataclass(frozen=True)
+class Choose:
+    """Tells a head that `ingress` has chosen its pipeline for a request."""
+
+    pipeline: str
+    ingress: str
+
+
+@dataclass(frozen=True)
 class Release:
     """Ends a node's stage of a pipeline. `keep_weights` leaves them briefly for its replacement."""
 
@@ -213,6 +243,7 @@ class RunJob:
 
     pipeline: str
     job: Job
+    ingress: str = ""  # The node that routed it.
 
 
 @dataclass(frozen=True)
@@ -222,10 +253,13 @@ class Generate:
     pipeline: str
     request: EngineRequest
     ttl: float | None = None  # Set by the request's profile. It holds until the next request.
+    ingress: str = ""  # The node that routed it.
 
 
 # To the placer. Replies once the pipeline is ready.
 PLACE = Method[PlaceModel, PipelineSpec]("place", PlaceModel, PipelineSpec)
+# To the placer. Replies once a model has its fixed number of replicas, or all that fit.
+SCALE = Method[str, None]("scale", str, None)
 
 # To a head. A request that is a string is a pipeline's id.
 START = Method[PipelineSpec, None]("start", PipelineSpec, None)
@@ -233,14 +267,18 @@ AWAIT_READY = Method[str, None]("await_ready", str, None)
 GENERATE = Method[Generate, EngineOutput]("generate", Generate, EngineOutput)
 RUN_JOB = Method[RunJob, JobResult]("run_job", RunJob, JobResult)
 SET_TTL = Method[SetTtl, None]("set_ttl", SetTtl, None)
+SET_REPLICAS = Method[SetReplicas, None]("set_replicas", SetReplicas, None)
+ASK_LOAD = Method[AskLoad, PipelineLoad]("ask_load", AskLoad, PipelineLoad)
+# Replies with how often other ingresses have chosen the pipeline.
+CHOOSE = Method[Choose, int]("choose", Choose, int)
 UNLOAD = Method[Unload, None]("unload", Unload, None)
 # Ends the pipeline at once, so that its requests are replayed on its replacement.
 HAND_OVER = Method[str, None]("hand_over", str, None)
 # Replies once the stages have freed the memory.
 SHRINK_PREFIX_CACHE = Method[ShrinkPrefixCache, None]("shrink_prefixes", ShrinkPrefixCache, None)
 
-# To a head: eviction in two phases. Marking fails unless the pipeline is idle, and makes new
-# requests wait for one of the other two calls.
+# To a head: eviction in two phases. Marking fails unless the pipeline is idle or an extra replica,
+# and makes new requests wait for one of the other two calls.
 MARK_FOR_EVICTION = Method[str, None]("mark_for_eviction", str, None)
 EVICT = Method[str, None]("evict", str, None)
 CANCEL_EVICTION = Method[str, None]("cancel_eviction", str, None)

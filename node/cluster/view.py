@@ -57,9 +57,18 @@ class ClusterView:
         wanted = (p for p in announced if model in (None, p.spec.model))
         return sorted(wanted, key=lambda placement: placement.spec.id)
 
+    def replicas(self, model: str) -> list[PipelineStatus]:
+        """The pipelines of `model` that are not draining: ready ones first, then by number."""
+        staying = (p for p in self.placements(model) if p.phase is not Phase.DRAINING)
+        return sorted(staying, key=lambda p: (p.phase is not Phase.READY, p.spec.replica))
+
     def serving(self, model: str) -> PipelineStatus | None:
-        """The pipeline that new requests should use."""
-        return next((p for p in self.placements(model) if p.phase is not Phase.DRAINING), None)
+        """The first replica of `model`, which alone may evict other models or move."""
+        return next(iter(self.replicas(model)), None)
+
+    def one_placement_each(self) -> dict[str, PipelineStatus]:
+        """For each loaded model, its first replica, or else a pipeline that is draining."""
+        return {p.spec.model: self.serving(p.spec.model) or p for p in self.placements()}
 
     def update(self, *, urgent: bool = True, **changes: Any) -> None:
         """Change this node's state. Unless it is `urgent`, peers learn at the next heartbeat."""

@@ -1,6 +1,7 @@
 """Eviction: which idle models make room, how much context that allows, and when one is idle."""
 
 import asyncio
+import math
 import time
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
@@ -35,6 +36,11 @@ class LoadedModel:
     pinned: bool = False
     ready_since: float | None = None  # Unix time. None while it is loading.
     is_draining: bool = False
+    is_extra: bool = False  # Its model has another replica, to which its requests can move.
+
+    @property
+    def is_evictable(self) -> bool:
+        return self.is_extra or (self.idle_since is not None and not self.pinned)
 
 
 def turn_seconds(load_seconds: float) -> float:
@@ -55,9 +61,16 @@ def after_evicting(free: BytesByNode, loaded_models: Iterable[LoadedModel]) -> d
 
 
 def evictable(loaded_models: Iterable[LoadedModel]) -> list[LoadedModel]:
-    """The idle models that are not pinned, least recently used first."""
-    idle = (each for each in loaded_models if each.idle_since is not None and not each.pinned)
-    return sorted(idle, key=lambda loaded: (loaded.idle_since, loaded.pipeline))
+    """Extra replicas, even busy ones, and then idle models that are not pinned.
+
+    Of each, the least recently used comes first.
+    """
+
+    def order(loaded: LoadedModel) -> tuple[bool, float, str]:
+        since = math.inf if loaded.idle_since is None else loaded.idle_since
+        return not loaded.is_extra, since, loaded.pipeline
+
+    return sorted((loaded for loaded in loaded_models if loaded.is_evictable), key=order)
 
 
 def choose_victims(
@@ -91,8 +104,7 @@ def longest_context(footprints: Sequence[Footprint], available: Sequence[int]) -
 class UsageTracker:
     """Counts a pipeline's running requests, times its idleness, and holds its eviction mark.
 
-    Only an idle pipeline can be marked. New requests then wait until it is evicted, or the mark is
-    cancelled or expires.
+    Once it is marked, new requests wait until it is evicted, or the mark is cancelled or expires.
     """
 
     def __init__(self, on_change: Callable[[], None]) -> None:
@@ -148,13 +160,9 @@ class UsageTracker:
     async def until_idle(self) -> None:
         await self._idle.wait()
 
-    async def mark_for_eviction(self) -> None:
+    async def mark_for_eviction(self, *, even_if_busy: bool = False) -> None:
         """Mark the pipeline, or raise LEASE_REFUSED if it is busy or marked already."""
-        await within(GRACE_SECONDS - self.idle_seconds, self._was_used.wait())
-        idle_from = self._idle_from
-        if self.idle_since is not None and self.idle_seconds < LINGER_SECONDS:
-            await asyncio.sleep(LINGER_SECONDS - self.idle_seconds)
-        if self.idle_since is None or self._idle_from != idle_from or self.is_marked:
+        if not (even_if_busy or await self._stays_idle()) or self.is_marked:
             raise lease_refused("A model that was to make room is busy.")
         self._marked_until = self._clock() + EVICTION_HOLD_SECONDS
         self._eviction_cancelled.clear()
@@ -162,3 +170,11 @@ class UsageTracker:
     def cancel_eviction(self) -> None:
         self._marked_until = 0.0
         self._eviction_cancelled.set()
+
+    async def _stays_idle(self) -> bool:
+        """Whether it is still idle once any request that is likely to come has had its time."""
+        await within(GRACE_SECONDS - self.idle_seconds, self._was_used.wait())
+        idle_from = self._idle_from
+        if self.idle_since is not None and self.idle_seconds < LINGER_SECONDS:
+            await asyncio.sleep(LINGER_SECONDS - self.idle_seconds)
+        return self.idle_since is not None and self._idle_from == idle_from

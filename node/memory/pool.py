@@ -58,9 +58,10 @@ class MemoryPool:
                 placement.spec.model,
                 sizes.get(placement.spec.id, {}),
                 placement.idle_since if placement.phase is Phase.READY else None,
-                self.is_pinned(placement.spec.model),
+                self.is_kept(placement.spec),
                 placement.ready_since,
                 placement.phase is Phase.DRAINING,
+                self.is_extra(placement.spec),
             )
             for placement in self.view.placements()
             if placement.spec.model != excluding
@@ -77,6 +78,23 @@ class MemoryPool:
     def is_pinned(self, model: str) -> bool:
         return bool(self._settings.of(model).pin)
 
+    def fixed_replicas(self, model: str) -> int | None:
+        """The number of replicas that a load or the settings ask for. None if it is automatic."""
+        given = (placement.replicas for placement in self.view.placements(model))
+        replicas = next(filter(None, given), None) or self._settings.of(model).replicas
+        return None if replicas == "auto" else replicas
+
+    def is_extra(self, spec: PipelineSpec) -> bool:
+        """Whether it is a replica beyond the first, or beyond a pinned model's fixed number."""
+        if len(replicas := self.view.replicas(spec.model)) < 2:
+            return False
+        needed = (self.is_pinned(spec.model) and self.fixed_replicas(spec.model)) or 1
+        return any(replica.spec.id == spec.id for replica in replicas[needed:])
+
+    def is_kept(self, spec: PipelineSpec) -> bool:
+        """Whether a pin protects the pipeline from eviction."""
+        return self.is_pinned(spec.model) and not self.is_extra(spec)
+
     def kv_bits(self, model: str) -> KvBits | None:
         """The model's own KV quantization, or else the mildest that any node was started with."""
         if own := self._settings.of(model).kv_bits:
@@ -88,7 +106,7 @@ class MemoryPool:
         """The bytes on each node that `model` could have if only pinned models stayed, all idle."""
         available = {node.id: node.budget for node in self.view.nodes.values()}
         for spec in (placement.spec for placement in self.view.placements()):
-            if spec.model != model and self.is_pinned(spec.model):
+            if spec.model != model and self.is_kept(spec):
                 for stage in (stage for stage in spec.stages if stage.node in available):
                     available[stage.node] -= stage.lease
         return available
@@ -104,6 +122,12 @@ class MemoryPool:
         """
         is_intact = all(node in self.view.nodes for node in spec.nodes)
         return is_intact and prompt > 0 and self.longest_possible_context(spec) < prompt
+
+    def has_room(self, spec: PipelineSpec, prompt: int) -> bool:
+        """Whether the pipeline can make room for a prompt. An extra replica evicts nothing."""
+        if self.is_extra(spec):
+            return _longest_context(spec, self.available(spec.model)) >= prompt
+        return not self.is_too_small(spec, prompt)
 
     def context_setting(self, model: str) -> int | None:
         return self._settings.of(model).context
@@ -157,6 +181,8 @@ class PipelineAllocator:
         pool, model, wanted = self._pool, self._spec.model, self._growth(demand)
         await pool.view.membership.refresh()
         available, loaded_models = pool.available(model), pool.loaded_models(model)
+        if pool.is_extra(self._spec):  # It evicts nothing, and its requests have somewhere else.
+            return Shortage(_longest_context(self._spec, available), is_temporary=False)
         victims = choose_victims(available, loaded_models, partial(_fits, wanted))
         if victims is not None and await self._grow(wanted, victims):
             return None

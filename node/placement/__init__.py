@@ -4,6 +4,8 @@
 - planner: gathers the cluster's state for the policy, and turns its plan into a `PipelineSpec`
 - starter: leases a plan's memory and starts its head, planning around nodes that cannot load
 - load_queue: the loads that wait for busy models to make room
+- replicas: `ReplicaDirectory`, which knows each model's replicas, their load and their prefixes
+- autoscaler: adds replicas under load, and unloads idle ones
 - policy/: the decisions, as pure functions
 - profiler: measures each device's speed and each link's bandwidth
 - tensor_mode, thunderbolt: gather what planning a tensor-parallel group needs

@@ -1,4 +1,4 @@
-"""Finds or starts a model's pipeline. One node places each model, so only one copy loads."""
+"""Finds or starts a model's pipeline. One node places each model, so racing requests share it."""
 
 import asyncio
 import logging
@@ -17,7 +17,16 @@ from inference.core.spec import Mode, PipelineSpec
 from inference.scheduler.scheduler import MAX_WAITING
 from node.base.tasks import SingleFlight
 from node.cluster import messages
-from node.cluster.messages import Phase, PipelineStatus, PlaceModel, SetTtl, Unload
+from node.cluster.messages import (
+    Phase,
+    PipelineStatus,
+    PlaceModel,
+    Replicas,
+    SetReplicas,
+    SetTtl,
+    Unload,
+)
+from node.cluster.methods import Method, RequestT
 from node.memory.eviction import LoadedModel
 from node.memory.pool import MemoryPool
 from node.models.catalog import notice_loss
@@ -26,6 +35,7 @@ from node.models.resolver import DraftResolver
 from node.placement.load_queue import LoadQueue, MustWait
 from node.placement.planner import Planner, Proposal
 from node.placement.policy.plans import placer_of
+from node.placement.replicas import ReplicaDirectory
 from node.placement.starter import PipelineStarter
 
 log = logging.getLogger(__name__)
@@ -49,7 +59,8 @@ class Placer:
         self, pool: MemoryPool, registry: ModelRegistry, drafts: DraftResolver, planner: Planner
     ) -> None:
         self._pool, self._view, self._rpc = pool, pool.view, pool.rpc
-        self._registry, self._drafts, self._planner = registry, drafts, planner
+        self._registry, self._drafts, self.planner = registry, drafts, planner
+        self.directory = ReplicaDirectory(pool, planner)
         self._queue = LoadQueue(pool)
         self._starter = PipelineStarter(pool, planner, self._queue)
         self._placing = SingleFlight[PipelineSpec]()
@@ -87,6 +98,7 @@ class Placer:
     ) -> PipelineSpec:
         """A ready pipeline of `model` with room for `prompt` tokens, placed or moved if need be.
 
+        That is its first replica.
         An explicit load ignores a remembered failure and insists on `mode`.
         """
         request, attempt = PlaceModel(model, min_nodes, is_explicit_load, mode, prompt), 1
@@ -123,19 +135,32 @@ class Placer:
         """
         await self._view.membership.refresh()
         specs = [placement.spec for placement in self._view.placements(model)]
-        await together(
-            *(self._rpc.call(s.head, messages.UNLOAD, Unload(s.id, force)) for s in specs)
-        )
-        await self._view.membership.refresh()
-        return bool(specs)
+        was_loaded, unloaded = bool(specs), set[str]()
+        while specs:
+            await together(
+                *(self._rpc.call(s.head, messages.UNLOAD, Unload(s.id, force)) for s in specs)
+            )
+            await self._view.membership.refresh()
+            unloaded |= {spec.id for spec in specs}
+            # A further replica may have been on its way.
+            left = (placement.spec for placement in self._view.placements(model))
+            specs = [spec for spec in left if spec.replica and spec.id not in unloaded]
+        return was_loaded
 
     async def set_idle_ttl(self, model: str, ttl: float) -> None:
         """Set the idle seconds after which this load of `model` ends."""
-        if serving := self._view.serving(model):
-            with suppress(Failure):  # The pipeline has ended already.
-                await self._rpc.call(
-                    serving.spec.head, messages.SET_TTL, SetTtl(serving.spec.id, ttl)
-                )
+        for replica in self._view.replicas(model):
+            await self._tell(replica.spec, messages.SET_TTL, SetTtl(replica.spec.id, ttl))
+
+    async def set_replicas(self, model: str, replicas: Replicas) -> None:
+        """Set the number of replicas for this load of `model`. The `Autoscaler` acts on it."""
+        for spec in [placement.spec for placement in self._view.placements(model)]:
+            await self._tell(spec, messages.SET_REPLICAS, SetReplicas(spec.id, replicas))
+
+    async def start_beside(self, first: PipelineStatus, proposal: Proposal) -> None:
+        """Start a further replica, with what the load of `first` has set."""
+        spec = await self._starter.start(proposal)
+        await self._carry_over(self._view.serving(spec.model) or first, spec)
 
     async def move_if_faster(self, old: PipelineSpec) -> None:
         """Move `old` to nodes on which it is clearly faster, unless it is pinned or busy."""
@@ -232,7 +257,7 @@ class Placer:
 
     async def _place(self, request: PlaceModel, unable: dict[str, Failure]) -> PipelineSpec:
         """Plan and start a pipeline in place of any other, without the nodes that are `unable`."""
-        info = await self._describe(request.model)
+        info = await self.describe(request.model)
         # Look again, since describing the model may have taken long.
         existing = await self._existing_pipeline(request.model)
         if existing and self._satisfies(request, existing):
@@ -249,10 +274,10 @@ class Placer:
             spec = await self._place(request, unable)  # Draining takes long, so plan again.
         else:
             if existing:
-                await self._rpc.call(existing.head, messages.HAND_OVER, existing.id)
+                await self._hand_over(existing, proposal.spec)
             check = partial(self._require_a_caller, request.model)
             spec = await self._starter.start_or_replan(request, info, proposal, unable, check)
-        await self._carry_ttl(old)
+        await self._carry_over(old, spec)
         return spec
 
     def _require_a_caller(self, model: str) -> None:
@@ -260,14 +285,30 @@ class Placer:
         if not self._waiting[model]:
             raise pipeline_gone()  # A caller that joins at this instant retries.
 
-    async def _carry_ttl(self, old: PipelineStatus | None) -> None:
-        """Give the TTL of `old` to the pipeline that has replaced it."""
-        if old and old.ttl is not None:
-            new = self._view.serving(old.spec.model)
-            if new and new.ttl != old.ttl:
-                await self.set_idle_ttl(old.spec.model, old.ttl)
+    async def _hand_over(self, old: PipelineSpec, new: PipelineSpec) -> None:
+        """End `old`, and the other replicas on whose nodes `new` is planned."""
+        others = [p.spec for p in self._view.placements(old.model) if p.spec.id != old.id]
+        for spec in others:
+            if not set(spec.nodes).isdisjoint(new.nodes):
+                await self._tell(spec, messages.HAND_OVER, spec.id)
+        await self._rpc.call(old.head, messages.HAND_OVER, old.id)
 
-    async def _describe(self, model: str) -> ModelInfo:
+    async def _carry_over(self, old: PipelineStatus | None, new: PipelineSpec) -> None:
+        """Give `new` the TTL and the number of replicas that `old` had."""
+        if old and old.ttl is not None:
+            announced = (p for p in self._view.placements(new.model) if p.spec.id == new.id)
+            if any(placement.ttl != old.ttl for placement in announced):
+                await self._tell(new, messages.SET_TTL, SetTtl(new.id, old.ttl))
+        if old and old.replicas:
+            await self._tell(new, messages.SET_REPLICAS, SetReplicas(new.id, old.replicas))
+
+    async def _tell(
+        self, spec: PipelineSpec, method: Method[RequestT, None], request: RequestT
+    ) -> None:
+        with suppress(Failure):  # The pipeline has ended already.
+            await self._rpc.call(spec.head, method, request)
+
+    async def describe(self, model: str) -> ModelInfo:
         return await self._drafts.with_draft(model, await self._registry.describe(model))
 
     async def _load_stamp(self, model: str) -> str:
@@ -277,10 +318,13 @@ class Placer:
         return f"{stamps} {speculation}"
 
     async def _move(self, old: PipelineSpec) -> PipelineSpec:
-        info = await self._describe(old.model)
-        if not (spec := await self._planner.improve(old, info)):
+        info = await self.describe(old.model)
+        if not (spec := await self.planner.improve(old, info)):
             return old
-        return await self._starter.start(Proposal(spec, [LoadedModel(old.id, old.model, {}, None)]))
+        status = next((p for p in self._view.placements(old.model) if p.spec.id == old.id), None)
+        await self._starter.start(Proposal(spec, [LoadedModel(old.id, old.model, {}, None)]))
+        await self._carry_over(status, spec)
+        return spec
 
     async def _existing_pipeline(self, model: str) -> PipelineSpec | None:
         """The pipeline that serves `model`, once it is ready. None if there is none."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,22 +10,22 @@ from inference.core.concurrency import within
 from inference.core.failures import Failure, FailureKind
 from inference.core.footprint import KvBits, ModelProfile, Scratch
 from inference.core.spec import PipelineSpec
+from node.cluster.inventory import are_same_files
 from node.cluster.messages import NodeState, PlaceModel
 from node.cluster.methods import Method
-from node.memory.eviction import LoadedModel
+from node.memory.eviction import LoadedModel, after_evicting
 from node.memory.pool import MemoryPool
 from node.models.registry import ModelInfo, ModelRegistry
 from node.placement.load_queue import MustWait
 from node.placement.policy.admission import ClusterMemory, PlacementProblem, choose_placement
-from node.placement.policy.plans import stage_bytes
+from node.placement.policy.plans import CLEARLY_FASTER, TYPICAL_CONTEXT, stage_bytes
 from node.placement.policy.queueing import ahead_of, choose_claim, without_claims
+from node.placement.policy.scaling import devices_of
 from node.placement.policy.tensor_groups import GroupPlan, TensorGroupOptions
 from node.placement.profiler import Profiler
 from node.placement.tensor_mode import find_groups
 
 SETTLE_SECONDS = 1.0  # The longest that planning waits for new nodes to connect to the others.
-# A move must cut the time per token to this fraction, so that noise never moves a model back.
-CLEARLY_FASTER = 0.7
 
 # The activation memory that a model, given by id, needs on the callee's device.
 SCRATCH = Method[str, Scratch]("scratch", str, Scratch)
@@ -65,6 +65,7 @@ class Planner:
         *,
         is_a_move: bool = False,
         excluding: Collection[str] = (),
+        restrict: Callable[[ClusterMemory], ClusterMemory] = lambda memory: memory,
     ) -> Proposal:
         """Plan `request` on the cluster as it is now. Raises a Failure if it does not fit.
 
@@ -72,7 +73,7 @@ class Planner:
 
         `is_a_move` says that the model is loaded already. A move is refused unless it makes room
         for the prompt now, whereas a first load may wait for busy models to go idle. The nodes in
-        `excluding` get no stage.
+        `excluding` get no stage, and `restrict` narrows the memory that may be used or freed.
         """
         model, view = request.model, self._view
         kv_bits, context = self._kv_bits(model, info.profile), self._context(model, info)
@@ -86,9 +87,9 @@ class Planner:
             request=request,
             profile=profile,
             search=self._profiler.placement_search(_held_layers(model, nodes.values())),
-            memory=self._memory_for(model, nodes),
+            memory=restrict(self._memory_for(model, nodes)),
             groups=groups,
-            min_nodes=request.min_nodes or max(node.min_nodes for node in view.nodes.values()),
+            min_nodes=self._min_nodes(request),
             context=context,
             is_a_move=is_a_move,
         )
@@ -125,17 +126,59 @@ class Planner:
 
     async def improve(self, old: PipelineSpec, info: ModelInfo) -> PipelineSpec | None:
         """A pipeline on other nodes that is clearly faster and evicts nothing, if there is one."""
-        if old.group:
+        if old.group or self._pool.is_extra(old):
             return None
+        nodes, placed = self._view.nodes, self._view.placements(old.model)
+        taken = devices_of((p.spec for p in placed if p.spec.id != old.id), nodes)
+        excluding = {node.id for node in nodes.values() if node.device_id in taken} - {*old.nodes}
         request = PlaceModel(old.model, old.min_nodes, mode=old.asked_mode)
-        new = await self.propose(request, info)
+        new = await self.propose(request, info, excluding=excluding)
         available = {node: self._pool.available(old.model).get(node, 0) for node in old.nodes}
         profile, context = info.profile.with_kv_bits(old.kv_bits), self._context(old.model, info)
         staying = self._profiler.placement_search().plan(
             profile, available, len(old.stages), context
         )
         faster = staying and new.spec.seconds < CLEARLY_FASTER * staying.seconds
-        return new.spec if faster and not new.victims and new.spec.nodes != old.nodes else None
+        is_better = faster and not new.victims and new.spec.nodes != old.nodes
+        return replace(new.spec, replica=old.replica) if is_better else None
+
+    async def further_replica(
+        self, first: PipelineSpec, info: ModelInfo, nodes: set[str], *, is_automatic: bool
+    ) -> Proposal | None:
+        """A pipeline on `nodes` that gives the same text as `first`, if one fits.
+
+        An automatic one uses only free memory, and needs room for a typical prompt. One that was
+        asked for may also evict other models' automatic replicas.
+        """
+        pool, model = self._pool, first.model
+
+        def restrict(memory: ClusterMemory) -> ClusterMemory:
+            extras = (each for each in memory.loaded_models if each.is_extra and not is_automatic)
+            may_go = [each for each in extras if not pool.fixed_replicas(each.model)]
+            return replace(
+                memory, when_idle=after_evicting(memory.free, may_go), loaded_models=may_go
+            )
+
+        prompt = min(TYPICAL_CONTEXT, self._context(model, info))
+        prompt = min(prompt, pool.longest_possible_context(first) // 2) if is_automatic else 0
+        request = PlaceModel(model, first.min_nodes, mode=first.asked_mode, prompt=prompt)
+        excluding = self._view.nodes.keys() - nodes
+        try:
+            new = await self.propose(request, info, excluding=excluding, restrict=restrict)
+        except Failure:
+            return None
+        copies = (c for node in self._view.nodes.values() for c in node.inventory.copies)
+        has_files = are_same_files(first.fingerprint, new.spec.fingerprint, copies)
+        fewest = min(len(first.stages), self._min_nodes(request))
+        is_alike = has_files and _numerics(new.spec) == _numerics(first)
+        return new if is_alike and len(new.spec.stages) >= fewest else None
+
+    def step_seconds(self, specs: Sequence[PipelineSpec]) -> list[float]:
+        """The predicted time per token of each of one model's replicas, as measured now."""
+        return list(map(self._profiler.placement_search().step_seconds, specs))
+
+    def _min_nodes(self, request: PlaceModel) -> int:
+        return request.min_nodes or max(node.min_nodes for node in self._view.nodes.values())
 
     def _memory_for(self, model: str, nodes: Mapping[str, NodeState]) -> ClusterMemory:
         free, when_idle = self._pool.available(model), self._pool.available_when_idle(model)
@@ -188,6 +231,11 @@ class Planner:
         """The nodes that would take work, but are not connected to all the other workers."""
         workers = self._view.workers()
         return [n for n in self._view.nodes.values() if n.takes_work and n.id not in workers]
+
+
+def _numerics(spec: PipelineSpec) -> object:
+    """What, besides its files, decides the text that a pipeline gives."""
+    return spec.dtype, spec.kv_bits, spec.speculation.sparse_prefill
 
 
 def _held_layers(model: str, nodes: Iterable[NodeState]) -> dict[str, range]:

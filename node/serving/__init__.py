@@ -1,6 +1,7 @@
 """A request's way from the API to a pipeline's head, and back.
 
 - ingress: turns a request into engine requests, and their outputs into events.
+- router: chooses the replica for each request.
 - failover: replays a request on a new pipeline when its own is lost or too small.
 - relay: has another node serve a request, when this one cannot store the tokenizer.
 - batches: splits the inputs of an embedding or reranking request into short jobs.

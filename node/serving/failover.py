@@ -7,12 +7,13 @@ from typing import TypeVar
 
 from inference.core.concurrency import within
 from inference.core.failures import Failure, FailureKind
+from inference.core.request import EngineRequest
 from inference.core.spec import Mode, PipelineSpec
-from node.cluster.inventory import are_same_files
 from node.cluster.messages import Condition
 from node.memory.pool import MemoryPool
 from node.placement.load_queue import MAX_QUEUE_SECONDS
 from node.placement.placer import Placer
+from node.serving.router import Router
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ CRASH_NOTICE_SECONDS = 2.0  # A stage's neighbour sees a crash at once, this nod
 
 
 class Failover:
-    """Runs each request on its model's current pipeline, and on the next if that one goes.
+    """Runs each request on one of its model's replicas, and on another pipeline if that goes.
 
     It gives up after RETURN_SECONDS without progress, or when nodes crash twice at the same token,
     since the request itself may then be what kills them.
@@ -31,6 +32,7 @@ class Failover:
 
     def __init__(self, pool: MemoryPool, placer: Placer) -> None:
         self._pool, self._view, self._placer = pool, pool.view, placer
+        self.router = Router(pool, placer.directory)
         self.in_flight = 0  # Requests under way.
 
     async def run(
@@ -39,15 +41,16 @@ class Failover:
         attempt: Callable[[PipelineSpec], Awaitable[T]],
         progress: Callable[[], int] = lambda: 0,
         fingerprint: str | None = None,
+        request: Callable[[], EngineRequest | None] = lambda: None,
     ) -> T:
         """Call `attempt` with one pipeline after another, until it returns.
 
         Each attempt must resume where the last stopped. `progress` gives the number of tokens of
         prompt and reply so far. Every pipeline has the files of `fingerprint`, by default those of
-        the first.
+        the first. `request` gives what the next attempt will send, by which it is routed.
         """
         with self.counted():
-            return await self._run(model, attempt, progress, fingerprint)
+            return await self._run(model, attempt, progress, fingerprint, request)
 
     @contextmanager
     def counted(self) -> Iterator[None]:
@@ -58,33 +61,35 @@ class Failover:
         finally:
             self.in_flight -= 1
 
-    def has_files(self, spec: PipelineSpec, fingerprint: str) -> bool:
-        """Whether `spec` is known to run the files of `fingerprint`."""
-        if spec.fingerprint == fingerprint:
-            return True
-        nodes = (*self._view.nodes.values(), *self._view.recently_departed())
-        copies = (c for node in nodes for c in node.inventory.copies if c.model == spec.model)
-        return are_same_files(spec.fingerprint, fingerprint, copies)
-
     async def _run(
         self,
         model: str,
         attempt: Callable[[PipelineSpec], Awaitable[T]],
         progress: Callable[[], int],
         fingerprint: str | None,
+        request: Callable[[], EngineRequest | None],
     ) -> T:
         view, clock = self._view, asyncio.get_running_loop().time
         spec, furthest = await self._placer.pipeline(model, prompt=progress()), -1
+        failed = set[str]()  # The pipelines that were lost, or had no room for this request.
         while True:
-            if fingerprint and not self.has_files(spec, fingerprint):
+            if fingerprint and not self.router.has_files(spec, fingerprint):
                 message = f"The files of {model!r} changed or went during this request. Ask again."
                 raise Failure(FailureKind.MODEL_CHANGED, message)
             fingerprint = spec.fingerprint
             nodes, began = view.nodes, clock()
-            healthy = [n for n in spec.nodes if n in nodes and nodes[n].takes_work]
             try:
-                return await attempt(spec)
+                async with self.router.route(spec, request(), progress, failed) as spec:
+                    return await attempt(spec)
             except Failure as failure:
+                if (
+                    failure.kind.needs_more_memory
+                    and self._is_further(spec)
+                    and spec.id not in failed
+                ):
+                    failed.add(spec.id)  # The first replica may evict or move to make room.
+                    spec = await self._placer.pipeline(model, prompt=progress())
+                    continue
                 if failure.kind.needs_more_memory and self._pool.is_too_small(spec, progress() + 1):
                     spec = await self._larger_pipeline(spec, progress() + 1, failure)
                     continue
@@ -100,17 +105,25 @@ class Failover:
                 suspects = dict[str, list[str]]()
             elif (elapsed := clock() - began) > RETRY_SECONDS:
                 deadline += elapsed  # A long attempt, such as a prefill, is not time spent waiting.
-            await within(VIEW_UPDATE_SECONDS, self._until_gone(spec))
+            failed.add(spec.id)
             if loss.kind is FailureKind.NODE_LOST:
-                suspects[spec.id] = healthy
+                suspects[spec.id] = [n for n in spec.nodes if n in nodes and nodes[n].takes_work]
             if await self._crashed_twice(suspects.values()):
                 message = f"Nodes were lost twice at the same point of this request. {loss}"
                 raise Failure(FailureKind.NODE_MISSING, f"{message} It is not tried again.")
+            if others := self.router.candidates(spec, progress(), failed):
+                spec = others[0]
+                continue
+            await within(VIEW_UPDATE_SECONDS, self._until_gone(spec))
             began = clock()
             spec = await self._next_pipeline(spec, mode, progress(), loss, deadline)
             if loss.kind is FailureKind.PIPELINE_LOST:  # It may have waited for its model's turn.
                 queued = min(may_queue, clock() - began)
                 deadline, may_queue = deadline + queued, may_queue - queued
+
+    def _is_further(self, spec: PipelineSpec) -> bool:
+        """Whether it is any replica but its model's first."""
+        return any(replica.spec.id == spec.id for replica in self._view.replicas(spec.model)[1:])
 
     async def _larger_pipeline(
         self, old: PipelineSpec, tokens: int, shortage: Failure
@@ -134,7 +147,7 @@ class Failover:
 
     async def _until_gone(self, spec: PipelineSpec) -> None:
         view = self._view
-        await view.until(lambda: (p := view.serving(spec.model)) is None or p.spec.id != spec.id)
+        await view.until(lambda: all(p.spec.id != spec.id for p in view.replicas(spec.model)))
 
     async def _next_pipeline(
         self, old: PipelineSpec, mode: Mode | None, tokens: int, loss: Failure, deadline: float

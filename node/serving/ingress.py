@@ -78,7 +78,7 @@ class Reply:
             place = partial(ingress.placer.pipeline, self.model)
             with ingress.failover.counted():
                 spec = await place(prompt=max(self._tokenized.prompt_lengths))
-                if not ingress.failover.has_files(spec, self._tokenized.fingerprint):
+                if not ingress.failover.router.has_files(spec, self._tokenized.fingerprint):
                     self._tokenized = await ingress.tokenize_for(spec, self._request)
                     spec = await place(prompt=max(self._tokenized.prompt_lengths))
             if ingress.pool.is_too_small(spec, longest := max(self._tokenized.prompt_lengths)):
@@ -116,6 +116,7 @@ class Reply:
                     attempt,
                     lambda: prompt + len(processor.reply),
                     self._tokenized.fingerprint,
+                    processor.engine_request,
                 )
             outbox.put(None)
         except Exception as error:  # noqa: BLE001 (raised again in `events`)
@@ -125,7 +126,9 @@ class Reply:
         self, processor: OutputProcessor, outbox: Mailbox[Event | None], spec: PipelineSpec
     ) -> None:
         """One attempt: continue the sequence on the pipeline `spec`."""
-        call = Generate(spec.id, processor.engine_request(), self._ttl)
+        call = Generate(
+            spec.id, processor.engine_request(), self._ttl, self._ingress.pool.view.own.id
+        )
         async with aclosing(self._ingress.rpc.stream(spec.head, messages.GENERATE, call)) as stream:
             async for output in stream:
                 if output.tokens and not self._first_token_at:
@@ -210,6 +213,9 @@ class Ingress:
 
     async def run_job(self, model: str, job: Job) -> JobResult:
         """Run a job on a model that does not generate."""
-        return await self.failover.run(
-            model, lambda spec: self.rpc.call(spec.head, messages.RUN_JOB, RunJob(spec.id, job))
-        )
+
+        async def attempt(spec: PipelineSpec) -> JobResult:
+            call = RunJob(spec.id, job, self.pool.view.own.id)
+            return await self.rpc.call(spec.head, messages.RUN_JOB, call)
+
+        return await self.failover.run(model, attempt)

@@ -12,6 +12,7 @@ from node.cluster.view import ClusterView
 from node.memory.pool import MemoryPool
 from node.models.registry import ModelRegistry
 from node.models.resolver import DraftResolver, ModelResolver
+from node.placement.autoscaler import Autoscaler
 from node.placement.background import preload, rebalance
 from node.placement.listing import ModelListing
 from node.placement.placer import Placer
@@ -21,7 +22,7 @@ from node.placement.tensor_mode import serve_offers
 from node.serving.ingress import Ingress
 from node.settings.sync import Settings
 from node.workers.health_monitor import HealthMonitor
-from node.workers.pipeline import PipelineManager
+from node.workers.pipeline_manager import PipelineManager
 from node.workers.stages import StageManager
 
 DRAIN_SECONDS = 30.0  # How long a node that is leaving waits for its requests.
@@ -46,6 +47,7 @@ class Services:
         drafts = DraftResolver(self.settings, self.resolver, self.registry)
         self.listing = ModelListing(self.pool, self.registry, drafts, self.planner, self.profiler)
         self.placer = Placer(self.pool, self.registry, drafts, self.planner)
+        self.autoscaler = Autoscaler(self.pool, self.placer)
         self.ingress = Ingress(self.pool, self.registry, self.resolver, self.placer)
         self._health_monitor = HealthMonitor(self.stages, self.pipelines, backend)
         serve_offers(view, self.rpc)
@@ -57,6 +59,7 @@ class Services:
             self.settings.run(),
             self.profiler.run(),
             self._announce_settings(),
+            self.autoscaler.run(),
             rebalance(self.view, self.placer),
             preload(self.view, self.settings, self.resolver, self.placer),
         )

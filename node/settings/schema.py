@@ -21,6 +21,7 @@ from inference.core.request import SamplingOptions
 from node.settings.mistakes import number_cause
 
 Key = tuple[str, ...]  # The path to one value, such as ("models", "org/name", "ttl").
+MAX_REPLICAS = 256  # Each needs a node of its own.
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -58,6 +59,15 @@ def _storable(value: Any) -> Any:
     elif not isinstance(value, str | int | float):
         raise ValueError("write text, a number, true or false, or a list or table of those")
     return value
+
+
+def _replica_count(value: object) -> object:
+    if value == "auto" or (type(value) is int and 1 <= value <= MAX_REPLICAS):
+        return value
+    raise ValueError(f'write a number from 1 to {MAX_REPLICAS}, or "auto"')
+
+
+ReplicaCount = Annotated[int | Literal["auto"], BeforeValidator(_replica_count)]
 
 
 class _Table(BaseModel):
@@ -113,6 +123,7 @@ class ModelSettings(Defaults):
     """One model's table: its request defaults, how it is loaded, and its named profiles."""
 
     pin: bool = False
+    replicas: ReplicaCount = "auto"
     kv_bits: Annotated[KvBits | Literal["off"] | None, BeforeValidator(_lowercase)] = None
     draft: Annotated[str, BeforeValidator(_draft_from_bool)] = Field(
         default="lookup", pattern=r"\S"

@@ -1,7 +1,8 @@
 """The parts of models that run on this node.
 
 - stages: each stage held here, from its lease through loading to its release.
-- pipeline: each pipeline whose head is here, with its engine.
+- pipeline: one pipeline whose head is here, with its engine.
+- pipeline_manager: all of those, and the calls that reach them.
 - disk_tier: the prefix cache's disk tier, across nodes.
 - health_monitor: what this node publishes about its own load and condition.
 - tensor: the ranks of tensor-parallel groups, each in a child process.

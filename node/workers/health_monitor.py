@@ -13,7 +13,7 @@ from inference.core.spec import MemoryUse
 from node.base.config import parse_size
 from node.cluster.health import Watchdog
 from node.cluster.messages import Condition
-from node.workers.pipeline import PipelineManager
+from node.workers.pipeline_manager import PipelineManager
 from node.workers.stages import StageManager
 
 log = logging.getLogger(__name__)

@@ -1,8 +1,10 @@
-"""The pipelines of which this node is the head: each one's life, and the calls that reach it."""
+"""The life of one pipeline, on its head."""
 
 import asyncio
 import logging
 import math
+import time
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -28,14 +30,16 @@ from inference.spec_decode.proposers import DraftModelProposer, PromptLookupProp
 from inference.spec_decode.sparse_prefill import sparsify_prompt
 from node.base.tasks import Lifetime
 from node.cluster import messages
+from node.cluster.load import LoadTracker, PipelineLoad, PromptDigest, RecentPrompts
 from node.cluster.messages import (
+    AskLoad,
     Condition,
     Generate,
     Phase,
     PipelineStatus,
-    SetTtl,
+    Replicas,
+    RunJob,
     ShrinkPrefixCache,
-    Unload,
 )
 from node.memory.eviction import LINGER_SECONDS, UsageTracker, turn_seconds
 from node.memory.pool import MemoryPool, PipelineAllocator
@@ -74,6 +78,10 @@ class Pipeline:
         self._engine: Engine | GroupEngine | None = None
         self._ttl: float | None = None
         self._profile_ttl: float | None = None
+        self.replicas: Replicas | None = None  # As a load has set it.
+        self._load, self._recent = LoadTracker(), RecentPrompts()
+        self._choices = Counter[str]()  # By ingress.
+        self._is_evicted = False
         self._clock = asyncio.get_running_loop().time
         self._started, self._turn_ends = self._clock(), math.inf
         self._is_reading_weights = True
@@ -93,22 +101,51 @@ class Pipeline:
     def placement(self) -> PipelineStatus:
         loading = round(self._clock() - self._started, 1) if self.phase is Phase.LOADING else 0
         stats = self._engine.stats() if self._engine else EngineStats()
-        idle_since, pinned = self.usage.idle_since, self._host.pool.is_pinned(self.spec.model)
         return PipelineStatus(
             self.spec,
             self.phase,
-            idle_since,
-            pinned,
+            self.usage.idle_since,
+            self._host.pool.is_kept(self.spec),
             self.ttl,
             loading,
             stats,
             self.usage.ready_since,
+            self.usage.requests,
+            self.replicas,
         )
+
+    def load(self, request: AskLoad) -> PipelineLoad:
+        if self.phase is not Phase.READY:
+            raise pipeline_gone()
+        others = self._load.load(request.prompt, request.ingress.__ne__)
+        cached = self._recent.cached_tokens(request.prompt)
+        choices = self._choices.total() - self._choices[request.ingress]
+        return others + PipelineLoad(cached_tokens=cached, choices=choices)
+
+    def choose(self, ingress: str) -> int:
+        """Count a choice by `ingress`, and return the number of those by other ingresses."""
+        self._choices[ingress] += 1
+        return self._choices.total() - self._choices[ingress]
 
     async def ready(self) -> None:
         await self._life.wait_for_event(self._ready)
 
     async def generate(self, call: Generate) -> AsyncGenerator[EngineOutput]:
+        """Stream one sequence, and keep what routing needs to know of it."""
+        prompt, reply = PromptDigest.of(call.request), list(call.request.reply)
+        prefill = prompt.length - self._recent.cached_tokens(prompt)
+        try:
+            with self._load.track(call.ingress, prompt, lambda: prefill):
+                async with aclosing(self._generate(call)) as outputs:
+                    async for output in outputs:
+                        prefill = 0 if output.tokens else prefill
+                        reply += (token.id for token in output.tokens)
+                        yield output
+        finally:
+            if len(reply) > len(call.request.reply):
+                self._recent.add(PromptDigest.of(replace(call.request, reply=tuple(reply))))
+
+    async def _generate(self, call: Generate) -> AsyncGenerator[EngineOutput]:
         async with self._use():
             assert self._engine
             self._profile_ttl, request = call.ttl, call.request
@@ -121,13 +158,19 @@ class Pipeline:
                 async for output in outputs:
                     yield output
 
-    async def run_job(self, job: Job) -> JobResult:
+    async def run_job(self, call: RunJob) -> JobResult:
+        with self._load.track(call.ingress, PromptDigest()):
+            return await self._run_job(call.job)
+
+    async def _run_job(self, job: Job) -> JobResult:
         async with self._use():
             if not (task_model := self._stage.task_model):
                 raise pipeline_gone()
             return await self._host.stages.backend.executor.run(task_model.work, job)
 
     async def shrink_prefix_cache(self, request: ShrinkPrefixCache) -> None:
+        if request.fraction == 1 and not request.offload:
+            self._recent.clear()
         if self._engine:
             await race(
                 self._engine.shrink_prefix_cache(request.fraction, offload=request.offload),
@@ -155,14 +198,16 @@ class Pipeline:
         await self._life.wait_cleaned_up()
 
     async def mark_for_eviction(self) -> None:
-        if self._host.pool.is_pinned(self.spec.model):
+        if self._host.pool.is_kept(self.spec):
             raise lease_refused("A model that was to make room is pinned.")
-        await self.usage.mark_for_eviction()
+        await self.usage.mark_for_eviction(even_if_busy=self._host.pool.is_extra(self.spec))
 
     async def evict(self) -> None:
         if not self.usage.is_marked and self.phase is not Phase.DRAINING:
             raise lease_refused("A model that was to make room is in use again.")
-        await self.unload()
+        self._is_evicted = True
+        # Only an extra replica is marked while it has requests, and those move to another.
+        await (self.hand_over() if self.usage.requests else self.unload())
 
     @asynccontextmanager
     async def _use(self) -> AsyncIterator[None]:
@@ -269,7 +314,7 @@ class Pipeline:
                 continue
             if self.usage.idle_since is None and self._engine:
                 self._engine.stop_newest(out_of_memory())
-            elif not self._host.pool.is_pinned(self.spec.model):
+            elif not self._host.pool.is_kept(self.spec):
                 self._retiring.set()
 
     async def _until_ended(self) -> None:
@@ -298,9 +343,15 @@ class Pipeline:
         raise pipeline_gone()
 
     def _must_unload(self) -> bool:
-        expired = (ttl := self.ttl) is not None and self.usage.has_been_idle_for(ttl)
         is_leaving = bool(self._nodes_in(Condition.LEAVING))
-        return self._retiring.is_set() or expired or is_leaving or self._must_give_way()
+        return self._retiring.is_set() or self._has_expired() or is_leaving or self._must_give_way()
+
+    def _has_expired(self) -> bool:
+        """Whether all of its model's replicas have been idle for its ttl."""
+        if (ttl := self.ttl) is None or not self.usage.has_been_idle_for(ttl):
+            return False
+        since = (other.idle_since for other in self._other_replicas())
+        return all(each is not None and each + ttl <= time.time() for each in since)
 
     def _must_give_way(self) -> bool:
         """Whether its turn is over, and its requests would keep a queued model out.
@@ -309,17 +360,26 @@ class Pipeline:
         """
         pool, is_in_use = self._host.pool, self.usage.idle_seconds < LINGER_SECONDS
         is_due = is_in_use and self._clock() >= self._turn_ends
-        return is_due and pool.is_claimed(self.spec.id) and not pool.is_pinned(self.spec.model)
+        return is_due and pool.is_claimed(self.spec.id) and not pool.is_kept(self.spec)
+
+    def _other_replicas(self) -> list[PipelineStatus]:
+        return [p for p in self._view.replicas(self.spec.model) if p.spec.id != self.spec.id]
+
+    def _duplicates(self) -> list[PipelineSpec]:
+        """The replicas that have its number or one of its nodes, as after a partition."""
+        own, others = self.spec, (other.spec for other in self._other_replicas())
+        return [s for s in others if s.replica == own.replica or set(s.nodes) & set(own.nodes)]
 
     def _is_superseded(self) -> bool:
-        """Whether its model has another pipeline that stays. Of two, the lower id stays."""
-        serving = self._view.serving(self.spec.model)
-        return serving is not None and serving.spec.id < self.spec.id
+        """Whether a duplicate stays. The lower number does, and then the lower id."""
+        return any(
+            (s.replica, s.id) < (self.spec.replica, self.spec.id) for s in self._duplicates()
+        )
 
     def _is_needed_again(self) -> bool:
         """Whether it was draining in favour of a pipeline that has since been lost."""
         is_busy = self._ready.is_set() and self.usage.idle_since is None
-        return is_busy and not self._must_unload() and not self._view.serving(self.spec.model)
+        return is_busy and not self._must_unload() and not self._duplicates()
 
     def _can_hand_over(self) -> bool:
         """Whether one of its nodes is leaving, and the others have room for the model."""
@@ -344,7 +404,8 @@ class Pipeline:
         else:
             log.warning("Dropping %r: %s", self.spec.model, reason)
         is_busy = self._ready.is_set() and self.usage.idle_since is None
-        keep_weights = is_busy and reason.kind.is_loss  # Its requests will place it again.
+        # Its requests will place it again, unless another model has been promised the memory.
+        keep_weights = is_busy and reason.kind.is_loss and not self._is_evicted
         try:
             with logging_errors(f"Announcing the end of {self.spec.model!r}"):
                 self._enter(Phase.DRAINING)
@@ -357,68 +418,3 @@ class Pipeline:
             )
         finally:
             self._host.forget(self.spec.id)
-
-
-class PipelineManager:
-    """Holds the pipelines that this node heads, by id, and serves the calls to them."""
-
-    def __init__(
-        self, stages: StageManager, pool: MemoryPool, default_ttl: Callable[[str], float | None]
-    ) -> None:
-        self._stages = stages
-        self._host = PipelineHost(stages, pool, default_ttl, self.publish, self._forget)
-        self._pipelines: dict[str, Pipeline] = {}
-        rpc, get = stages.rpc, self._get
-        rpc.serve(messages.START, self._start)
-        rpc.serve(messages.AWAIT_READY, lambda pipeline: get(pipeline).ready())
-        rpc.serve_stream(messages.GENERATE, lambda request: get(request.pipeline).generate(request))
-        rpc.serve(messages.RUN_JOB, lambda request: get(request.pipeline).run_job(request.job))
-        rpc.serve(messages.SET_TTL, self._set_ttl)
-        rpc.serve(messages.UNLOAD, self._unload)
-        rpc.serve(messages.HAND_OVER, lambda pipeline: get(pipeline).hand_over())
-        rpc.serve(messages.MARK_FOR_EVICTION, lambda pipeline: get(pipeline).mark_for_eviction())
-        rpc.serve(messages.EVICT, self._evict)
-        rpc.serve(messages.CANCEL_EVICTION, self._cancel_eviction)
-        rpc.serve(
-            messages.SHRINK_PREFIX_CACHE,
-            lambda request: get(request.pipeline).shrink_prefix_cache(request),
-        )
-
-    @property
-    def requests(self) -> int:
-        """The sequences and jobs that this node's pipelines are running or have queued."""
-        return sum(pipeline.usage.requests for pipeline in self._pipelines.values())
-
-    def publish(self, urgent: bool) -> None:
-        """Announce the pipelines to the cluster, which also renews their leases."""
-        placements = tuple(pipeline.placement() for pipeline in self._pipelines.values())
-        self._stages.view.update(urgent=urgent, placements=placements)
-
-    def _forget(self, pipeline: str) -> None:
-        del self._pipelines[pipeline]
-        self.publish(True)
-
-    def _get(self, pipeline: str) -> Pipeline:
-        if pipeline not in self._pipelines:
-            raise pipeline_gone()
-        return self._pipelines[pipeline]
-
-    async def _start(self, spec: PipelineSpec) -> None:
-        if spec.id not in self._pipelines:
-            self._pipelines[spec.id] = Pipeline(self._stages.get(spec.id), self._host)
-            self.publish(True)
-        await self._pipelines[spec.id].ready()
-
-    async def _set_ttl(self, request: SetTtl) -> None:
-        self._get(request.pipeline).set_ttl(request.ttl)
-
-    async def _unload(self, request: Unload) -> None:
-        if pipeline := self._pipelines.get(request.pipeline):
-            await pipeline.unload(force=request.force)
-
-    async def _evict(self, pipeline: str) -> None:
-        if pipeline in self._pipelines:
-            await self._pipelines[pipeline].evict()
-
-    async def _cancel_eviction(self, pipeline: str) -> None:
-        self._get(pipeline).usage.cancel_eviction()

@@ -12,6 +12,7 @@ from node.placement.listing import progress_of
 def describe_cluster(view: ClusterView) -> Json:
     """The nodes, links and placements in this node's view, and the peers that it rejected."""
     nodes = view.nodes
+    queue = [load for node in nodes.values() for load in node.queued_loads]
     return {
         "self": view.own.id,
         "nodes": [_describe_node(nodes[node]) for node in sorted(nodes)],
@@ -22,6 +23,7 @@ def describe_cluster(view: ClusterView) -> Json:
             if other in nodes
         ],
         "placements": [describe_placement(placement, nodes) for placement in view.placements()],
+        "queue": [load.model for load in sorted(queue, key=lambda load: (load.ticket, load.model))],
         "left_out": [vars(rejected_peer) for rejected_peer in view.membership.rejected_peers],
     }
 
@@ -48,6 +50,7 @@ def describe_placement(placement: PipelineStatus, nodes: dict[str, NodeState]) -
     described = {
         "id": spec.id,
         "model": spec.model,
+        "replica": spec.replica,
         "state": placement.phase,
         "mode": spec.mode,
         "pinned": placement.pinned,

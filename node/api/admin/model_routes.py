@@ -14,6 +14,7 @@ from node.api.common.http import SERVICES, read_json
 from node.cluster.messages import Phase, PipelineStatus
 from node.placement.policy.report import as_json
 from node.serving.services import Services
+from node.settings.schema import ReplicaCount
 
 routes = web.RouteTableDef()
 
@@ -40,6 +41,7 @@ class LoadBody(Body):
     pin: bool | None = None
     ttl: float | None = Field(None, ge=0)
     mode: Mode | None = None
+    replicas: ReplicaCount | None = None
 
 
 class UnloadBody(Body):
@@ -62,7 +64,7 @@ async def plan(request: web.Request) -> web.Response:
 
 @routes.post("/v1/cluster/load")
 async def load(request: web.Request) -> web.Response:
-    """Load a model, and answer with its placement."""
+    """Load a model, and answer with its first replica's placement."""
     body, services = LoadBody.parse(await read_json(request)), request.app[SERVICES]
     model, view = services.resolver.resolve(body.model), services.view
     if body.pin is False:
@@ -70,6 +72,9 @@ async def load(request: web.Request) -> web.Response:
     spec = await services.placer.pipeline(model, body.min_nodes, body.mode, is_explicit_load=True)
     if body.pin:
         await _pin(services, model, True)
+    if body.replicas:
+        await services.placer.set_replicas(model, body.replicas)
+    await services.autoscaler.scale_now(model)
     if body.ttl is not None:
         await services.placer.set_idle_ttl(model, body.ttl)
     await view.membership.refresh()

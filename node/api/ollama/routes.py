@@ -86,8 +86,9 @@ async def running(request: web.Request) -> web.Response:
     """The models that are loaded."""
     view, loaded = request.app[SERVICES].view, []
     leases = [lease for node in view.nodes.values() for lease in node.leases]
-    for placement in view.placements():
-        size = sum(lease.size for lease in leases if lease.pipeline == placement.spec.id)
+    for placement in view.one_placement_each().values():
+        own = {replica.spec.id for replica in view.placements(placement.spec.model)}
+        size = sum(lease.size for lease in leases if lease.pipeline in own)
         ttl = math.inf if placement.pinned or placement.ttl is None else placement.ttl
         expiry = models.iso_time((placement.idle_since or time.time()) + ttl)
         entry = models.list_entry(placement.spec.model, size)

@@ -45,9 +45,7 @@ async def describe_models(services: Services) -> list[Json]:
         {*services.registry.ids(), *downloading, *(p.spec.model for p in view.placements())}
     )
     previews = await services.listing.previews(models)
-    # Draining placements come first, so that one that serves the same model replaces them.
-    placements = sorted(view.placements(), key=lambda p: p.phase is not Phase.DRAINING)
-    placed = {placement.spec.model: placement for placement in placements}
+    placed = view.one_placement_each()
     entries = {m: _describe_model(services, m, previews[m], placed.get(m)) for m in models}
     other_names = [alias for alias in services.settings.all.aliases if "*" not in alias]
     other_names += [
@@ -74,7 +72,8 @@ def _describe_model(
     state = "downloading" if transfers else "broken" if preview.error else "unloaded"
     nodes = list(preview.nodes or ())
     if placement:
-        state, nodes = placement.phase, [stage.node for stage in placement.spec.stages]
+        replicas = view.replicas(model) or [placement]
+        state, nodes = placement.phase, [node for each in replicas for node in each.spec.nodes]
         if placement.phase is Phase.READY and services.registry.is_outdated(placement.spec):
             state = "outdated"  # The other fields describe the new files.
         if placement.phase is Phase.LOADING:

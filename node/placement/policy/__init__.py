@@ -5,6 +5,8 @@
 - tensor_groups: the best tensor-parallel group, and the links between its ranks
 - admission: the choice between those plans, and the idle models to evict for it
 - queueing: the order in which models that compete for memory are loaded
+- scaling: how many replicas a model should have, and where a further one may be
+- routing: which replica gets a request
 - report: whether a model fits, with what context and speed
 
 Within `node`, this package may import base, cluster and memory.

@@ -16,7 +16,7 @@ from node.memory.eviction import (
     evictable,
     longest_context,
 )
-from node.placement.policy.plans import PlacementSearch, Plan, stage_bytes
+from node.placement.policy.plans import CLEARLY_FASTER, PlacementSearch, Plan, stage_bytes
 from node.placement.policy.tensor_groups import TensorGroupOptions
 
 PlanWithin = Callable[[BytesByNode], Plan | None]  # The best plan in that much memory, if any.
@@ -122,7 +122,21 @@ def _admit(problem: PlacementProblem, plan: PlanWithin) -> Admission:
     victims = choose_victims(free, loaded_models, acceptable) or []
     found = acceptable(after_evicting(free, victims)) if idle else evicting_all
     assert found
-    return Admission(found, victims)
+    return _without_extras(problem.memory, Admission(found, victims), acceptable)
+
+
+def _without_extras(memory: ClusterMemory, admission: Admission, plan: PlanWithin) -> Admission:
+    """`admission`, or a clearly faster one that also evicts other models' extra replicas."""
+    extras = [each for each in memory.loaded_models if each.is_extra]
+    may_go = [*admission.victims, *(each for each in extras if each not in admission.victims)]
+    better = plan(after_evicting(memory.free, may_go)) if may_go != admission.victims else None
+    if not better or better.seconds >= CLEARLY_FASTER * admission.plan.seconds:
+        return admission
+
+    def holds_it(available: BytesByNode) -> bool:
+        return all(stage.lease <= available[stage.node] for stage in better.stages)
+
+    return Admission(better, choose_victims(memory.free, may_go, holds_it) or [])
 
 
 def _does_not_fit(problem: PlacementProblem, *, fits_if_empty: bool) -> Failure:
@@ -131,7 +145,7 @@ def _does_not_fit(problem: PlacementProblem, *, fits_if_empty: bool) -> Failure:
     needed, present = stage_bytes(profile, 0, len(profile.layers)), sum(memory.budgets.values())
     needs = f"{problem.request.model!r} needs {format_size(needed)} ({needed} bytes)"
     if fits_if_empty:
-        staying = (m for m in memory.loaded_models if m.pinned or m.idle_since is None)
+        staying = (m for m in memory.loaded_models if not m.is_evictable)
         held = ", ".join(f"{m.model!r} ({'pinned' if m.pinned else 'busy'})" for m in staying)
         available = after_evicting(memory.free, evictable(memory.loaded_models))
         spare = format_size(sum(available.values()))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from inference.core.footprint import ModelProfile
-from inference.core.spec import StageSpec
+from inference.core.spec import PipelineSpec, StageSpec
 from node.base.config import format_size
 from node.memory.eviction import BytesByNode
 from node.placement.policy.rings import (
@@ -24,6 +24,8 @@ from node.placement.policy.rings import (
 
 TYPICAL_CONTEXT = 4096  # The context length at which the time per token is predicted.
 EFFICIENT_CHUNK = 512  # Prompt tokens in a step that keeps a GPU busy.
+# A move must cut the time per token to this fraction, so that noise never moves a model back.
+CLEARLY_FASTER = 0.7
 EVENNESS = 0.02  # The share of a token's time that may be spent on filling nodes evenly.
 
 
@@ -62,6 +64,21 @@ class PlacementSearch:
         self, profile: ModelProfile, available: BytesByNode, most: int
     ) -> int | None:
         return longest_prompt(profile, self.candidates_with(available), most)
+
+    def step_seconds(self, spec: PipelineSpec) -> float:
+        """A running pipeline's time per token, fit only to compare the replicas of one model.
+
+        Unlike `spec.seconds`, it uses the same measurements for all of them.
+        """
+        nodes = [
+            next((c for c in self.candidates if c.id == n), Candidate(n, 0)) for n in spec.nodes
+        ]
+        reads = [
+            f.weights * c.seconds_per_byte for f, c in zip(spec.footprints, nodes, strict=True)
+        ]
+        ring = pairwise([*spec.nodes, spec.head]) if len(nodes) > 1 else ()
+        network = sum(self.links.get(hop, Link()).seconds for hop in ring)
+        return (max(reads) if spec.group else sum(reads)) + network
 
     def candidates_with(self, available: BytesByNode) -> list[Candidate]:
         return [replace(c, available=available[c.id]) for c in self.candidates if c.id in available]

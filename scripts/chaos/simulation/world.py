@@ -26,13 +26,14 @@ from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.memory.pool import MemoryPool
 from node.models.resolver import DraftResolver
+from node.placement.autoscaler import Autoscaler
 from node.placement.background import rebalance
 from node.placement.placer import Placer
 from node.placement.planner import Planner
 from node.serving.failover import Failover
 from node.settings.schema import ModelSettings
 from node.workers.health_monitor import HealthMonitor
-from node.workers.pipeline import PipelineManager
+from node.workers.pipeline_manager import PipelineManager
 from node.workers.stages import StageManager
 from scripts.chaos.simulation.clock import FakeTime, FakeTimeLoop
 from scripts.chaos.simulation.fakes import ToyBackend, ToyProfiler, ToyRegistry
@@ -69,36 +70,40 @@ class SimulatedNode:
         pool = MemoryPool(view, rpc, _NO_SETTINGS)
         stages = StageManager(view, rpc, backend, registry, _NO_DISK, wire=True)
         self._stages = stages
-        pipelines = PipelineManager(stages, pool, default_ttl=lambda model: None)
+        self.pipelines = pipelines = PipelineManager(stages, pool, default_ttl=lambda model: None)
         health_monitor = HealthMonitor(stages, pipelines, backend)
         drafts = DraftResolver(_NO_SETTINGS, _NO_ALIASES, registry)
         self.placer = Placer(pool, registry, drafts, Planner(pool, registry, profiler))
+        self.autoscaler = Autoscaler(pool, self.placer)
         self._failover = Failover(pool, self.placer)
         world.network.servers[name] = membership.on_greeting, rpc.answer
         loops = membership.run(), health_monitor.run(), rebalance(view, self.placer)
         self.free_memory = 2**40  # The machine's, in bytes.
         context = copy_context()
         context.run(_NODE.set, self)
-        self.running = context.run(asyncio.create_task, together(*loops))
+        self.running = context.run(asyncio.create_task, together(*loops, self.autoscaler.run()))
 
     @property
     def is_busy(self) -> bool:
         """Whether a node that is leaving would still wait."""
-        return bool(self._stages.sequences or self._failover.in_flight)
+        return bool(self._stages.sequences or self.pipelines.requests or self._failover.in_flight)
 
     async def generate(
         self, model: str, prompt: Tokens, length: int, into: list[int] | None = None
     ) -> list[int]:
         """Generate `length` tokens with failover, as the ingress would. They go in `into`."""
 
+        def request() -> EngineRequest:
+            return EngineRequest(prompt, length, reply=tuple(reply))
+
         async def attempt(spec: PipelineSpec) -> None:
-            call = messages.Generate(spec.id, EngineRequest(prompt, length, reply=tuple(reply)))
+            call = messages.Generate(spec.id, request(), ingress=self.own.id)
             async with aclosing(self.rpc.stream(spec.head, messages.GENERATE, call)) as stream:
                 async for output in stream:
                     reply.extend(token.id for token in output.tokens)
 
         reply = [] if into is None else into
-        await self._failover.run(model, attempt, lambda: len(prompt) + len(reply))
+        await self._failover.run(model, attempt, lambda: len(prompt) + len(reply), request=request)
         return reply
 
 

@@ -129,6 +129,11 @@ def test_models_show_their_fit_and_progress(tab, pair):
     expect(tab.page.locator(".why")).to_have_text("So.")
     expect(tab.page.locator(".model", has_text="a:terse")).to_contain_text("Also called")
     expect(tab.page.locator("option")).to_have_text(["a", "b", "a:terse", "c"])
+    tab.push(cluster_of(3, ring("a", [1, 2], id="later", replica=4), ring("a", [0], replica=0)))
+    expect(tab.page.locator(".model").first).to_contain_text(
+        "2 replicas: on mac-0, on mac-1 → mac-2"
+    )
+    expect(tab.page.locator(".rings li")).to_contain_text(["replica 2 of 2", "replica 1 of 2"])
 
 
 def test_a_suggestion_downloads_and_removal_asks_first(tab, pair):

@@ -31,6 +31,19 @@ export const nameOf = (cluster, id) => cluster.nodes.find((node) => node.id === 
 /** A range of layers, which the API gives half open, with its last layer included. */
 export const layers = ([start, stop]) => (stop - start === 1 ? `layer ${start}` : `layers ${start}–${stop - 1}`);
 
+/** The placements of a model that are not draining, with its first replica first. */
+export const replicasOf = (cluster, model) =>
+  cluster.placements
+    .filter((placement) => placement.model === model && placement.state !== "draining")
+    .toSorted((a, b) => (a.state !== "ready") - (b.state !== "ready") || a.replica - b.replica);
+
+/** Such as "replica 2 of 3", or null for a model's only one. */
+export function replicaLabel(cluster, placement) {
+  const replicas = replicasOf(cluster, placement.model);
+  const position = replicas.indexOf(placement) + 1;
+  return position && replicas.length > 1 ? `replica ${position} of ${replicas.length}` : null;
+}
+
 /** A placement has the same colour in every panel. */
 export const colour = (cluster, placement) =>
   `--model: var(--model-${cluster.placements.indexOf(placement) % COLOURS})`;

@@ -2,7 +2,7 @@
 
 import { explain, fetchJson } from "./api.js";
 import { $, h, render } from "./dom.js";
-import { bytes, colour, dotted, nameOf, timeLeft } from "./format.js";
+import { bytes, colour, dotted, nameOf, replicasOf, timeLeft } from "./format.js";
 
 const STALE_MS = 60_000; // Folders come and go without a change to the cluster.
 const UNFINISHED_MS = 4000; // The node lists a model before it knows its fit.
@@ -98,12 +98,13 @@ function allModels() {
   const transfers = cluster.nodes.flatMap((node) => (node.transfers ?? []).map((transfer) => ({ ...transfer, node })));
   const listed = new Map(listing.data.map((entry) => [entry.id, entry]));
   const arriving = [...cluster.placements, ...transfers].map(({ model }) => model);
-  const servingFirst = cluster.placements.toSorted((a, b) => (a.state === "draining") - (b.state === "draining"));
+  const placementOf = (model) =>
+    replicasOf(cluster, model)[0] ?? cluster.placements.find((placement) => placement.model === model);
   return [...new Set([...listed.keys(), ...arriving, ...pending.keys()])].map((id) => ({
     id,
     ...listed.get(id),
     listed: listed.has(id),
-    placement: servingFirst.find((placement) => placement.model === (listed.get(id)?.alias_of ?? id)),
+    placement: placementOf(listed.get(id)?.alias_of ?? id),
     aliases: listing.data.filter((entry) => entry.alias_of === id).map((entry) => entry.id),
     transfers: transfers.filter((transfer) => transfer.model === id),
   }));
@@ -146,9 +147,12 @@ function buttons(names, model) {
   }));
 }
 
-function placementText({ placement, fits, nodes, error }) {
-  const names = placement?.stages.map((stage) => nameOf(cluster, stage.node));
-  if (placement) return `on ${names.join(placement.mode === "tensor" ? " + " : " → ")}`;
+function placementText({ id, placement, fits, nodes, error }) {
+  const where = ({ stages, mode }) =>
+    `on ${stages.map((stage) => nameOf(cluster, stage.node)).join(mode === "tensor" ? " + " : " → ")}`;
+  const replicas = replicasOf(cluster, id);
+  if (replicas.length > 1) return `${replicas.length} replicas: ${replicas.map(where).join(", ")}`;
+  if (placement) return where(placement);
   if (error) return error;
   if (fits === false) return "does not fit: add a node, or raise --memory";
   return nodes?.length && `would fit on ${nodes.join(" + ")}`;

@@ -1,7 +1,7 @@
 // Each stage's share of a decode step, with the largest cost named.
 
 import { $, h, render } from "./dom.js";
-import { colour, milliseconds, nameOf, shortName, sum, width } from "./format.js";
+import { colour, milliseconds, nameOf, replicaLabel, shortName, sum, width } from "./format.js";
 
 const PARTS = { compute: "compute_ms", network: "network_ms", waiting: "wait_ms" };
 
@@ -28,6 +28,7 @@ function chart(cluster, placement) {
   const names = placement.stages.map((stage) => nameOf(cluster, stage.node));
   const largest = largestCost(stages, names);
   const scale = Math.max(...stages.map(total));
+  const replica = replicaLabel(cluster, placement);
   const parts = Object.entries(PARTS);
   const rows = stages.map((times, stage) =>
     h("tr", {},
@@ -38,6 +39,7 @@ function chart(cluster, placement) {
     ));
   return h("div.step", { key: placement.id },
     h("p.dot", { style: colour(cluster, placement) }, h("strong", {}, shortName(placement.model)), " ",
+      replica && h("span.muted", { key: "replica" }, `${replica} `),
       h("span.muted.verdict", {}, `· The largest cost is ${largest.what}: ${largest.percent}% of a step.`)),
     h("table", {},
       h("thead", {}, h("tr", {}, h("th", {}, "stage"), h("td.plot"), parts.map(([part]) => h("th", {}, part)))),
