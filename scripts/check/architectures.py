@@ -23,6 +23,7 @@ from inspect import signature
 from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import patch
 
 from scripts.dev import tiny_configs
 from scripts.dev.checkpoints import BY_MLX_VLM, Config
@@ -37,6 +38,7 @@ from inference.backend.gateway import Backend
 from inference.core.concurrency import together
 from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest, SamplingParams, Tokens
+from inference.core.step import is_batched_prefill
 from inference.scheduler.scheduler import SchedulerConfig
 from inference.spec_decode.draft_length import DraftLengthPolicy
 from inference.spec_decode.proposers import DraftRequest
@@ -49,9 +51,9 @@ RUN_WHOLE = frozenset(
 # These round activations to 8 bits, which can magnify a difference in float32's last digit.
 ONLY_IN_4_BITS = frozenset({"vlm/deepseek_v41"})
 VOCABULARY = 32
-LENGTHS = ((23, 9), (5, 12), (1, 4), (14, 3), (9, 7))  # Tokens in each prompt and its reply.
+LENGTHS = ((23, 9), (5, 12), (1, 4), (7, 3), (9, 7))  # Tokens in each prompt and its reply.
 # Tiny chunks and blocks, so that short prompts exercise chunked prefill and the prefix cache.
-TINY_SCHEDULER = SchedulerConfig(chunk=8, lone_chunk_size=8, block=8, prefill_budget=8)
+TINY_SCHEDULER = SchedulerConfig(chunk=8, lone_chunk_size=16, block=8, prefill_budget=8)
 # Random models repeat themselves, so equal tokens alone would prove little.
 LOGPROB_TOLERANCE = 1e-3
 
@@ -67,6 +69,7 @@ class Outcome:
     why_whole: str | None  # Why it cannot be split, or None if it can.
     supports_batching: bool
     supports_speculation: bool
+    supports_batched_prefill: bool = True
 
 
 @dataclass
@@ -176,15 +179,23 @@ async def check(
             ):
                 raise Mismatch(f"draft tokens were not both accepted and rejected, cut at {split}")
             alone = await ring.reply(requests[0])
-            beside = await together(*map(ring.reply, requests))
+            with patch.object(ring.shards[0], "begin", wraps=ring.shards[0].begin) as begin:
+                beside = await together(*map(ring.reply, requests))
+            is_batched = any(is_batched_prefill(call.args[0].rows) for call in begin.mock_calls)
+            if ring.shards[0].prefill_costs.supports_batching and not (is_batched or brief):
+                raise Mismatch(f"no prompts were prefilled together, cut at {split}")
             if ring.engine.stats().cached_tokens < len(requests[0].prompt) - 1:
                 raise Mismatch(f"no prefix was reused, cut at {split}")
         compare(drafted, expected[1], f"with draft tokens, cut at {split}")
         compare(alone, expected[0], f"alone, cut at {split}")
         for got, wanted in zip(beside, expected, strict=True):
             compare(got, wanted, f"beside other requests, cut at {split}")
+    head = ring.shards[0]
     return Outcome(
-        profile.why_whole, ring.shards[0].supports_batching, ring.shards[0].supports_speculation
+        profile.why_whole,
+        head.supports_batching,
+        head.supports_speculation,
+        head.prefill_costs.supports_batching,
     )
 
 
@@ -238,6 +249,8 @@ def check_all(configs: dict[str, Config], every_cut: bool, jobs: int) -> bool:
                 print(f"{name}: runs whole: {outcome.why_whole}", flush=True)
             if not outcome.supports_batching:
                 print(f"{name}: decodes one sequence a step", flush=True)
+            elif not outcome.supports_batched_prefill:
+                print(f"{name}: prefills one prompt a step", flush=True)
             if not outcome.supports_speculation:
                 print(f"{name}: does not speculate", flush=True)
     split = len(configs) - whole - wrong
