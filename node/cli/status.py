@@ -54,6 +54,11 @@ def status(node: "Client", as_json: AsJson = False) -> None:
         echo(f"{bar.label}: {bar.fraction or 0:.0%}  {bar.detail}".rstrip())
     for rejected in cluster["left_out"]:
         echo("{who} {why}. {fix}".format(**rejected))
+    for member in cluster["nodes"]:
+        if problem := member["settings_problem"]:
+            echo(f"The settings.toml of {member['name']} is not in use: {problem}")
+    for warning in node.request_json("/v1/settings")["warnings"]:
+        echo(f"settings.toml: {warning}")
     if len(cluster["nodes"]) == 1:
         echo("This node is alone. `node invite` adds another; `node doctor` finds a missing one.")
     return None

@@ -101,6 +101,7 @@ class NodeState:
     kv_bits: KvBits | None = None
     default_model: str | None = None
     allows_tensor: bool = False
+    settings_problem: str | None = None  # Why its settings.toml is not in use.
     inventory: Inventory = field(default_factory=Inventory)
     reachable_peers: tuple[str, ...] = ()  # The peers that answer it.
     condition: Condition = Condition.WELL

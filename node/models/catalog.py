@@ -12,6 +12,7 @@ from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.models.downloader import WeightDownloader, downloads_are_off
 from node.models.local_store import FINGERPRINT, LocalModel, LocalModelStore
+from node.settings.sync import with_settings_problem
 
 LOSS_NOTICE_SECONDS = 3.0
 
@@ -103,4 +104,6 @@ class Catalog:
             f"The model {model[:200]!r} is neither a folder in a --model-dir "
             f"nor a Hugging Face repo that this node may read. {hint}"
         )
-        return Failure(FailureKind.MODEL_NOT_FOUND, message, "model")
+        return Failure(
+            FailureKind.MODEL_NOT_FOUND, with_settings_problem(message, self._view), "model"
+        )

@@ -12,7 +12,7 @@ from node.models.registry import ModelInfo, ModelRegistry
 from node.models.storage.manifest import malformed_as_unusable
 from node.settings.names import Named, Names, match_ignoring_case
 from node.settings.schema import Defaults
-from node.settings.sync import Settings
+from node.settings.sync import Settings, with_settings_problem
 
 TOKENIZER_TEST_TEXT = "The quick brown fox,\n\tdef f(x): return x[1234] * 2.5  # naïve 数字 слова"
 
@@ -58,7 +58,9 @@ class ModelResolver:
             f"There is no model {found.model[:200]!r} with a profile {found.profile[:200]!r}. "
             f"Its profiles in settings.toml: {known}. See /v1/models."
         )
-        raise Failure(FailureKind.MODEL_NOT_FOUND, message, "model")
+        raise Failure(
+            FailureKind.MODEL_NOT_FOUND, with_settings_problem(message, self._view), "model"
+        )
 
     def _find(self, name: str | None) -> Named:
         """Resolve `name`. The default is the alias `default`, a --model, or the one loaded."""
@@ -72,7 +74,9 @@ class ModelResolver:
         default = next(filter(None, defaults), None)
         if not (name := (name or "").strip() or default):
             message = "model: name one (see /v1/models), or start the node with --model."
-            raise Failure(FailureKind.MODEL_REQUIRED, message, "model")
+            raise Failure(
+                FailureKind.MODEL_REQUIRED, with_settings_problem(message, self._view), "model"
+            )
         return Names([*self._registry.ids(), *loaded], aliases, default).find(name)
 
 

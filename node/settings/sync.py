@@ -19,10 +19,19 @@ from node.settings.store import SettingsStore
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
+WARNING_SECONDS = 5.0  # By then a node that starts has heard which models its peers have.
 MAX_SETTINGS_BYTES = 128 * 1024  # For changes over HTTP; well within the file's limit.
 EXCHANGE_TIMEOUT_SECONDS = 10.0  # By then a silent node is no longer a member.
 # Sends the caller's ledger, and replies with the merge of both.
 EXCHANGE = Method[Ledger, Ledger]("exchange_settings", Ledger, Ledger)
+
+
+def with_settings_problem(message: str, view: ClusterView) -> str:
+    """`message` about an unknown name, and any rejected file in which that name may be."""
+    for node in view.nodes.values():
+        if problem := node.settings_problem:
+            return f"{message} The settings.toml of {node.name!r} is not in use: {problem}"
+    return message
 
 
 class Settings:
@@ -46,8 +55,13 @@ class Settings:
         """Why this node's settings.toml is not in use or not up to date. None if all is well."""
         return self._disk_problem or self._store.problem
 
+    @property
+    def warnings(self) -> list[str]:
+        """What is valid in the settings, and yet has no effect."""
+        return self._index().warnings
+
     async def run(self) -> None:
-        await together(self._watch_file(), self._watch_members())
+        await together(self._watch_file(), self._watch_members(), self._log_warnings())
 
     async def changed(self) -> None:
         """Wait for the next change to any setting."""
@@ -99,7 +113,17 @@ class Settings:
             if stamp != seen or self._disk_problem:
                 seen = stamp
                 await self._sync((), {})
+            self._view.update(settings_problem=self.problem)
             await asyncio.sleep(POLL_SECONDS)
+
+    async def _log_warnings(self) -> None:
+        logged: list[str] = []
+        while True:
+            await asyncio.sleep(WARNING_SECONDS)
+            for warning in self.warnings:
+                if warning not in logged:
+                    log.warning("settings.toml: %s", warning)
+            logged = self.warnings
 
     async def _watch_members(self) -> None:
         while True:

@@ -40,6 +40,7 @@ def _describe_node(node: NodeState) -> Json:
         "memory": {"budget": node.budget, **leased, **vars(node.memory)},
         "sequences": node.sequences,
         "allows_tensor": node.allows_tensor,
+        "settings_problem": node.settings_problem,
         "transfers": [vars(transfer) for transfer in node.inventory.transfers],
     }
 

@@ -66,8 +66,9 @@ async def show_settings(request: web.Request) -> web.Response:
 async def change_settings(request: web.Request) -> web.Response:
     """Change the given settings, for the whole cluster."""
     settings, body = request.app[SERVICES].settings, await read_json(request)
-    # A client may send back the whole of a GET's reply, which has two fields that are no settings.
-    await settings.patch({name: body[name] for name in body if name not in ("file", "problem")})
+    # A client may send back the whole of a GET's reply, which has some fields that are no settings.
+    remarks = ("file", "problem", "warnings")
+    await settings.patch({name: body[name] for name in body if name not in remarks})
     return _settings_response(settings)
 
 
@@ -75,7 +76,8 @@ def _settings_response(settings: Settings) -> web.Response:
     tables: Json = {"aliases": {}, "models": {}} | settings.all.model_dump(exclude_unset=True)
     # "never" is held as infinity, which JSON cannot express.
     tables = json.loads(json.dumps(tables), parse_constant=lambda _: "never")
-    return web.json_response(tables | {"file": str(settings.path), "problem": settings.problem})
+    remarks = {"file": str(settings.path), "problem": settings.problem}
+    return web.json_response(tables | remarks | {"warnings": settings.warnings})
 
 
 @routes.post("/clear-cache")

@@ -31,7 +31,10 @@ def examine(
             node = find_node(home, interface=interface, api_key=api_key)
             cluster = node.request_json("/v1/cluster")
             yield ok("node", f"A node runs at {node.url}. Its cluster has {len(cluster['nodes'])}.")
-            if why := node.request_json("/v1/settings")["problem"]:
+            settings = node.request_json("/v1/settings")
+            for unused in settings["warnings"]:
+                yield warning("settings", unused, "Correct the name, or pull the model.")
+            if why := settings["problem"]:
                 advice = "Correct the file, or make room on its disk. The node then tries again."
                 yield warning("settings", why, advice)
         except UsageError as error:

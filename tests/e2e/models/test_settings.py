@@ -18,6 +18,7 @@ from node.settings.names import SettingsIndex
 from node.settings.schema import validate
 from node.settings.store import SettingsStore
 from scripts.dev.checkpoints import NEVER_END
+from tests.support.commands import command
 from tests.support.nodes import Nodes, complete, send
 
 FILE = """\
@@ -216,6 +217,23 @@ def test_an_edit_on_one_node_holds_on_the_other(two_homes):
     other_file.write_text(other_file.read_text().replace("ttl = inf", ""))
     wait_for(lambda: "ttl = inf" not in file.read_text(), "the deletion")
     assert "# mine" in file.read_text()
+
+
+def test_mistakes_on_one_node_are_reported_on_the_other(two_homes):
+    one, two, file, other_file = two_homes
+
+    def status():
+        return command("status", home=other_file.parent).stdout
+
+    patch(one, models={"tiyn": {"top_k": 1}})
+    assert "no node has 'tiyn'. Did you mean 'tiny'?" in status()
+    patch(one, models={"tiyn": None})
+    good = file.read_text()
+    file.write_text(good + "\n[models.long]\ncontext = 32k\n")
+    wait_for(lambda: "of n1 is not in use: 32k is not a number" in status(), "the problem")
+    _, refusal = send(two, "/v1/completions", {"model": "fast", "prompt": "a"})
+    assert "The line reads: context = 32k" in refusal["error"]["message"]
+    file.write_text(good)
 
 
 def test_aliases_and_profiles_shape_requests_on_any_node(two_homes):
