@@ -42,6 +42,9 @@ class FailureKind(IntEnum):
     WRONG_METHOD = 405
     TOO_LARGE = 413
 
+    # A user has stopped the work. Not a 409 or a 503, which the vendors' SDKs would send again.
+    DOWNLOAD_CANCELLED = 424, "download_cancelled"
+
     # The client may not ask.
     INVALID_API_KEY = 401, "invalid_api_key"
     FORBIDDEN = 403

@@ -1,8 +1,8 @@
 """What a node tells the others about its model files, and whose files the cluster uses."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 _HUB_PREFIX = "hub-"
 
@@ -49,6 +49,8 @@ class ModelCopy:
     modified: float
     # For a folder that changed while its node ran: the fingerprints that were in use until then.
     replaces: tuple[str, ...] = ()
+    size: int = 0  # Bytes of its files once it is whole.
+    disk: int = 0  # Bytes of its files that are on disk.
 
     def has(self, fingerprint: str) -> bool:
         """Whether these are the files of `fingerprint`, which on a lone node is a stamp."""
@@ -75,6 +77,14 @@ class Transfer:
     waiting: str | None = None  # Why nothing is arriving, and for how long.
 
 
+@dataclass(frozen=True, order=True)
+class SkippedPath:
+    """Something in a --model-dir that looks like a model, and why it is not listed as one."""
+
+    path: str  # It begins with the --model-dir's own name.
+    reason: str
+
+
 @dataclass(frozen=True)
 class Inventory:
     """The model files that one node has, and those that it is downloading."""
@@ -82,6 +92,17 @@ class Inventory:
     models: tuple[str, ...] = ()  # The names that this node adds to the list of models.
     transfers: tuple[Transfer, ...] = ()
     copies: tuple[ModelCopy, ...] = ()
+    failures: dict[str, str] = field(default_factory=dict)  # By model: why its download failed.
+    skipped: tuple[SkippedPath, ...] = ()
+    version: int = 0  # Rises whenever a client should fetch the list of models again.
+
+    def revised(self, **changes: Any) -> "Inventory":
+        """This inventory with `changes`, and with the next version if they alter it."""
+        changed = replace(self, **changes)
+        return self if changed == self else changed.next_version()
+
+    def next_version(self) -> "Inventory":
+        return replace(self, version=self.version + 1)
 
 
 def preferred(copies: Iterable[ModelCopy]) -> ModelCopy | None:

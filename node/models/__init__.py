@@ -5,7 +5,8 @@
 - catalog: the copies that all nodes announce, and which of them the cluster uses
 - local_store: this node's copies, and the RPCs with which peers read them
 - downloader: fetches missing manifests and weights from peers or the Hugging Face Hub
-- transfers: the progress of those fetches, and the locks that keep them from overlapping
+- transfers: those fetches' progress, failures and cancellation, and the locks that keep them apart
+- states: whether a node has none, part or all of a model, for lists
 - folder_comparison: whether a local folder can be loaded in place of a peer's
 - suggestions: models to recommend to a cluster that has none
 - storage/: the files on disk and on the Hub

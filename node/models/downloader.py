@@ -74,11 +74,16 @@ class WeightDownloader:
     """Fills this node's store with manifests, and with the pieces of weights that it needs."""
 
     def __init__(
-        self, view: ClusterView, rpc: Rpc, local_store: LocalModelStore, comparer: FolderComparer
+        self,
+        view: ClusterView,
+        rpc: Rpc,
+        local_store: LocalModelStore,
+        comparer: FolderComparer,
+        transfers: Transfers,
     ) -> None:
         self._view, self._rpc, self._local_store, self._comparer = view, rpc, local_store, comparer
         self._on_disk, self._store = local_store.on_disk, local_store.store
-        self._range_locks, self._transfers = RangeLocks(view, rpc), Transfers(view)
+        self._range_locks, self._transfers = RangeLocks(view, rpc), transfers
         self._fetching_manifest = SingleFlight[StoreEntry | None]()
         # Apart from the disk threads, since a manifest download sleeps through Hub outages.
         self._manifest_threads = ThreadPoolExecutor(MANIFEST_THREADS, "manifest")
@@ -145,7 +150,8 @@ class WeightDownloader:
         job = loop.run_in_executor(self._manifest_threads, download_manifest, repo, commit, wait)
         try:
             with self._transfers.track(meter):
-                manifest = await race(job, self._publish_progress())
+                work = race(job, self._publish_progress())
+                manifest = await self._transfers.cancellable(repo, work)
         finally:
             finished.set()
         if not manifest:
@@ -168,7 +174,11 @@ class WeightDownloader:
         if size := size_of(missing):
             meter = TransferMeter(entry.model, size_of(wanted), size)
             from_hub = may_download and bool(entry.revision.commit)
-            await self._run_fetch(Fetch(entry, meter, missing, from_hub))
+            fetch = Fetch(entry, meter, missing, from_hub)
+            try:
+                await self._transfers.attempt(entry.model, self._run_fetch(fetch))
+            finally:
+                await self._local_store.rescan()  # To announce what arrived, even if not all did.
         placed = self._view.placements(entry.model)
         if all(placement.spec.fingerprint == entry.fingerprint for placement in placed):
             await self._on_disk(self._store.prune, entry)
@@ -195,7 +205,7 @@ class WeightDownloader:
         while True:
             await asyncio.sleep(PROGRESS_SECONDS)
             self._transfers.publish()
-            if entry:  # Reading fails once the model is removed, which ends even a paused fetch.
+            if entry:  # Raises once a node with the same home removes it, even during a pause.
                 await self._on_disk(entry.recorded_checksums)
 
     async def _add(self, manifest: ModelManifest) -> StoreEntry:

@@ -4,7 +4,7 @@ import asyncio
 import errno
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar, TypeVarTuple
 
 from inference.core.failures import Failure, FailureKind
@@ -18,6 +18,7 @@ from node.models.storage.entry import Damaged, StoreEntry
 from node.models.storage.folders import FolderIdentity, ModelFolder, find_folders
 from node.models.storage.manifest import ModelManifest, ModelSummary, summarize
 from node.models.storage.pieces import RUN_BYTES, Chunk, Piece, size_of
+from node.models.storage.skipped import find_skipped
 from node.models.storage.store import WeightStore, disk_full
 
 T = TypeVar("T")
@@ -79,8 +80,8 @@ class LocalModelStore:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise disk_full(f"the disk of {name!r} is full") from error
             gone = isinstance(error, FileNotFoundError)
-            what = "were removed while in use" if gone else "cannot be read or written"
-            message = f"A model's files on {name!r} {what}: {error!r}"
+            what = "were removed while in use" if gone else f"cannot be read or written: {error!r}"
+            message = f"A model's files on {name!r} {what}."
             raise Failure(FailureKind.DISK_ERROR, message, "model") from error
 
     async def refresh(self, model: str) -> None:
@@ -95,12 +96,14 @@ class LocalModelStore:
         Callers that wait together share the next scan.
         """
 
-        def scan() -> tuple[list[tuple[ModelCopy, LocalModel]], set[str]]:
+        def scan() -> tuple[list[tuple[ModelCopy, LocalModel]], dict[str, Any]]:
             previous, self._folders = self._folders, find_folders(self._model_dirs, self._folders)
             _note_replacements(self._folders, previous, loaded)
             found: list[LocalModel] = [*self._folders, *self.store.entries()]
             listed = {local.model for local in found if local.listed}
-            return [(local.copy, local) for local in found], listed
+            skipped = find_skipped(self._model_dirs, self._folders)
+            changes = {"models": tuple(sorted(listed)), "skipped": skipped}
+            return [(local.copy, local) for local in found], changes
 
         self._scans_asked = asked = self._scans_asked + 1
         async with self._scanning:
@@ -110,13 +113,13 @@ class LocalModelStore:
             loaded = [
                 ModelRevision(p.spec.model, p.spec.fingerprint) for p in self._view.placements()
             ]
-            copies, listed = await self.on_disk(scan)
+            copies, changes = await self.on_disk(scan)
             self._scans_answered = answering
-            self._announce(copies, models=tuple(sorted(listed)))
+            self._announce(copies, **changes)
 
     def _announce(self, found: list[tuple[ModelCopy, LocalModel]], **changes: Any) -> None:
         self._copies, copies = found, tuple(copy for copy, _ in found)
-        self._view.update(inventory=replace(self._view.own.inventory, copies=copies, **changes))
+        self._view.update(inventory=self._view.own.inventory.revised(copies=copies, **changes))
 
     async def best(self, model: str) -> LocalModel:
         """This node's preferred copy of `model`. Raises a Failure if it is missing or unusable."""

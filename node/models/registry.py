@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,12 +31,14 @@ from node.models.local_store import REMOVE, SUMMARY, LocalModel, LocalModelStore
 from node.models.storage.entry import StoreEntry
 from node.models.storage.manifest import (
     ModelSummary,
+    has_template_file,
     loaded_size,
     malformed_as_unusable,
     summarize,
     unsplit_profile,
 )
 from node.models.storage.pieces import pieces_in, size_of
+from node.models.transfers import CANCEL_DOWNLOADS, CancelDownloads, Transfers
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +74,8 @@ class ModelRegistry:
         self._config, self._view, self._rpc, self._backend = config, view, rpc, backend
         self._local_store = LocalModelStore(config, view, rpc)
         self._comparer = FolderComparer(view, rpc, self._local_store)
-        self._downloader = WeightDownloader(view, rpc, self._local_store, self._comparer)
+        self._transfers = transfers = Transfers(view, rpc)
+        self._downloader = WeightDownloader(view, rpc, self._local_store, self._comparer, transfers)
         self._on_disk = self._local_store.on_disk
         self._catalog = catalog = Catalog(config, view, rpc, self._local_store, self._downloader)
         self.ids, self.copies, self.not_found = catalog.ids, catalog.copies, catalog.not_found
@@ -114,6 +118,11 @@ class ModelRegistry:
         summary = await self.summary(model)
         with malformed_as_unusable():
             return kind_of(summary.config, summary.files, model)
+
+    async def has_template_file(self, model: str) -> bool:
+        """Whether this node's copy of `model` holds a chat template. It loads no tokenizer."""
+        local = await self._local_store.best(model)
+        return await self._on_disk(has_template_file, local.path, local.names)
 
     def is_outdated(self, spec: PipelineSpec) -> bool:
         """Whether the model's files have changed since `spec` was placed. It reads no disk."""
@@ -253,10 +262,20 @@ class ModelRegistry:
         if (model, by_owner) not in self._pulling.keys and len(self._pulling.keys) >= MAX_PULLS:
             message = f"This node is pulling {MAX_PULLS} models, its limit. Wait for one to finish."
             raise Failure(FailureKind.BUSY, message)
-        return await self._pulling.run((model, by_owner), lambda: self._despite_losses(fetch))
+        return await self._pulling.run(
+            (model, by_owner), lambda: self._transfers.attempt(model, self._despite_losses(fetch))
+        )
+
+    async def cancel_downloads(self, model: str, *, is_removal: bool = False) -> list[str]:
+        """End every node's downloads of `model`, and return the ids of the nodes that had one."""
+        nodes, request = list(self._view.nodes), CancelDownloads(model, is_removal)
+        had_one = await together(*(self._rpc.call(n, CANCEL_DOWNLOADS, request) for n in nodes))
+        await self._view.membership.refresh()
+        return list(compress(nodes, had_one))
 
     async def remove(self, model: str) -> int:
         """Delete the model from every live node's store, and return the bytes freed."""
+        await self.cancel_downloads(model, is_removal=True)
         nodes = self._view.nodes
         freed = await together(*(self._rpc.call(node, REMOVE, model) for node in nodes))
         await self._view.membership.refresh()

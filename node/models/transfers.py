@@ -1,17 +1,18 @@
 """How this node's fetches are coordinated with the cluster.
 
-Their progress is published in the node's inventory, and they lock the byte ranges that they work
-on, so that no two download the same bytes.
+Their progress and failures are published in the node's inventory, and any node may cancel them.
+They lock the byte ranges that they work on, so that no two download the same bytes.
 """
 
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import NoReturn, TypeVar
 
-from inference.core.concurrency import Signal
-from inference.core.failures import Failure
+from inference.core.concurrency import Signal, race
+from inference.core.failures import Failure, FailureKind
 from node.cluster.inventory import Transfer
 from node.cluster.methods import Method
 from node.cluster.rpc import Rpc
@@ -21,6 +22,9 @@ from node.models.storage.pieces import Piece
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+MAX_FAILURES = 32  # How many models' failed downloads a node remembers.
 MANIFEST_RANGE = Piece("", 0, 1)  # The range that is locked to download a model's manifest.
 
 
@@ -59,12 +63,79 @@ class TransferMeter:
         return Transfer(self.model, done, self.total, left)
 
 
-class Transfers:
-    """The meters of the fetches under way, published in this node's inventory."""
+@dataclass(frozen=True)
+class CancelDownloads:
+    """Asks a node to end its downloads of a model, and to forget any that failed."""
 
-    def __init__(self, view: ClusterView) -> None:
+    model: str
+    is_removal: bool = False
+
+
+# Replies once they have ended, with whether any was under way.
+CANCEL_DOWNLOADS = Method[CancelDownloads, bool]("cancel_downloads", CancelDownloads, bool)
+
+
+@dataclass(eq=False)
+class _Download:
+    """Work on a model's files that `Transfers` can cancel."""
+
+    model: str
+    cancelled: Failure | None = None
+
+
+class Transfers:
+    """The fetches under way and those that failed, published in this node's inventory."""
+
+    def __init__(self, view: ClusterView, rpc: Rpc) -> None:
         self._view = view
         self.meters: list[TransferMeter] = []
+        self._downloads: set[_Download] = set()
+        self._changed = Signal()
+        rpc.serve(CANCEL_DOWNLOADS, self._cancel)
+
+    async def cancellable(self, model: str, work: Awaitable[T]) -> T:
+        """Await `work`, unless the downloads of `model` are cancelled first."""
+
+        async def until_cancelled() -> NoReturn:
+            await self._changed.until(lambda: download.cancelled is not None)
+            assert download.cancelled
+            raise download.cancelled
+
+        self._downloads.add(download := _Download(model))
+        try:
+            return await race(until_cancelled(), work)
+        finally:
+            self._downloads.remove(download)
+            self._changed.notify_all()
+
+    async def attempt(self, model: str, work: Awaitable[T]) -> T:
+        """Like `cancellable`, and if the Hub, a peer or the disk fails, announce why."""
+        self._set_failure(model, None)
+        try:
+            return await self.cancellable(model, work)
+        except Failure as failure:
+            kind = failure.kind
+            is_refused = kind in (FailureKind.WEIGHTS_UNAVAILABLE, FailureKind.MODEL_UNUSABLE)
+            if is_refused or kind.is_disk_fault or kind.is_loss:
+                self._set_failure(model, failure.message)
+            raise
+
+    async def _cancel(self, request: CancelDownloads) -> bool:
+        cancelled = {download for download in self._downloads if download.model == request.model}
+        how = "ended, since the model was removed" if request.is_removal else "was cancelled"
+        for download in cancelled:
+            message = f"The download of {request.model!r} {how}."
+            download.cancelled = Failure(FailureKind.DOWNLOAD_CANCELLED, message, "model")
+        self._changed.notify_all()
+        await self._changed.until(lambda: cancelled.isdisjoint(self._downloads))
+        self._set_failure(request.model, None)
+        return bool(cancelled)
+
+    def _set_failure(self, model: str, reason: str | None) -> None:
+        inventory = self._view.own.inventory
+        failures = [each for each in inventory.failures.items() if each[0] != model]
+        failures += [(model, reason)] if reason else []
+        self._view.update(inventory=inventory.revised(failures=dict(failures[-MAX_FAILURES:])))
 
     @contextmanager
     def track(self, meter: TransferMeter) -> Iterator[None]:
@@ -80,7 +151,10 @@ class Transfers:
     def publish(self, *, urgent: bool = False) -> None:
         # A manifest's fetch has no size, and is worth showing only while it is paused.
         transfers = tuple(m.progress() for m in self.meters if m.total or m.pause_left)
-        inventory = replace(self._view.own.inventory, transfers=transfers)
+        before = self._view.own.inventory
+        inventory = replace(before, transfers=transfers)
+        if {t.model for t in transfers} != {t.model for t in before.transfers}:
+            inventory = inventory.next_version()
         self._view.update(urgent=urgent, inventory=inventory)
 
 

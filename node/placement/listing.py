@@ -36,10 +36,11 @@ MAX_CONCURRENT_LOOKUPS = 4
 
 @dataclass(frozen=True)
 class FileFacts:
-    """What a model's file names and config.json say."""
+    """What a model's file names and small files say."""
 
     kind: ModelKind
     size: int  # Bytes of its files of weights.
+    chat: bool | None = False  # Whether it has a chat template. None if only its tokenizer knows.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class PlacementPreview:
 
 FACTS = Method[str, FileFacts]("model_facts", str, FileFacts)
 REQUIREMENTS = Method[str, ModelRequirements]("model_requirements", str, ModelRequirements)
+HAS_TEMPLATE = Method[str, bool]("has_template", str, bool)
 
 
 class _NoLongerWanted(Exception):
@@ -95,6 +97,7 @@ class ModelListing:
         self._built: dict[str, tuple[str, Failure | None]] = {}  # By model: stamp and outcome.
         self._rpc.serve(FACTS, self._facts)
         self._rpc.serve(REQUIREMENTS, self._requirements_when_idle)
+        self._rpc.serve(HAS_TEMPLATE, self._has_template)
 
     async def plan(self, model: str) -> PlanReport:
         """Report how `model` would fit if only pinned models stayed. It may fetch the manifest."""
@@ -180,6 +183,8 @@ class ModelListing:
                 self._rpc.call(holder, REQUIREMENTS, model), self._while_wanted()
             )
             async with self._lookup_slot():
+                if facts.chat is None:
+                    facts = replace(facts, chat=await self._rpc.call(holder, HAS_TEMPLATE, model))
                 self._previews[model] = replace(
                     await self._preview(model, requirements), facts=facts
                 )
@@ -232,7 +237,17 @@ class ModelListing:
         summary = await self._registry.summary(model)
         if not summary.size:
             raise Failure(FailureKind.INVALID, "Its folder has no safetensors weights.")
-        return FileFacts(await self._registry.kind(model), summary.size)
+        if not (kind := await self._registry.kind(model)).generates:
+            return FileFacts(kind, summary.size, chat=False)
+        return FileFacts(kind, summary.size, await self._registry.has_template_file(model) or None)
+
+    async def _has_template(self, model: str) -> bool:
+        try:
+            return (await self._registry.input_processor(model)).tokenizer.has_template
+        except Failure as failure:
+            if failure.kind.status != 400:
+                raise
+            return False  # It has no usable tokenizer.
 
     async def _requirements(self, model: str) -> ModelRequirements:
         info = await self._drafts.with_draft(model, await self._registry.describe(model))

@@ -21,6 +21,7 @@ from node.models.storage.store import WeightStore
 from node.placement.policy.plans import PlacementSearch
 from node.placement.policy.report import as_json, report_plan
 from node.placement.policy.rings import Candidate, Link
+from node.settings.names import without_hub_url
 
 MAC_SPEED = 400e9  # Bytes a second that a Max chip reads, roughly.
 ETHERNET = Link(latency=4e-4, bandwidth=1.1e8)
@@ -40,6 +41,7 @@ def plan_for(
 
     A manifest from the Hub goes to a temporary folder, so nothing is left behind.
     """
+    model = without_hub_url(model)
     with tempfile.TemporaryDirectory() as scratch:
         store = WeightStore(Path(scratch))
         found = _on_this_machine(model, model_dirs, home) or _from_hub(model, store)

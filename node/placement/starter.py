@@ -17,6 +17,8 @@ from node.workers.stages import release_everywhere
 
 log = logging.getLogger(__name__)
 
+STOPPED_BY_A_USER = (FailureKind.MODEL_UNLOADED, FailureKind.DOWNLOAD_CANCELLED)
+
 
 class PipelineStarter:
     """Turns a proposal into a ready pipeline.
@@ -60,7 +62,7 @@ class PipelineStarter:
             try:
                 return await self.start(proposal)
             except Failure as failure:
-                if isinstance(failure, MustWait) or failure.kind is FailureKind.MODEL_UNLOADED:
+                if isinstance(failure, MustWait) or failure.kind in STOPPED_BY_A_USER:
                     raise
                 if spec.group and not request.required_mode:
                     log.warning(

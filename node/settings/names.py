@@ -18,6 +18,10 @@ PROVIDERS = frozenset(
 # Names of hosted models that agents send however they are configured. These get the default
 # model. gpt-oss is left out, since it can be downloaded.
 HOSTED = re.compile(r"(?i)(claude|gpt-(?!oss)|o\d\b|codex)[^/]*|sonnet|opus|haiku|default")
+HUB_URL = re.compile(
+    r"(?i)(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<repo>[^/?#]+/[^/?#]+)"
+    r"(?:/(?:tree|blob|resolve|commit)/(?P<revision>[^/?#]+))?(?:[/?#].*)?"
+)
 MAX_WARNINGS = 10
 
 
@@ -33,6 +37,18 @@ def match_ignoring_case(name: str, known: Iterable[str]) -> str | None:
     """The member of `known` that equals `name` in any letter case. An exact match wins."""
     matches = [each for each in known if each.casefold() == name.casefold()]
     return name if name in matches else next(iter(matches), None)
+
+
+def without_hub_url(name: str) -> str:
+    """The repo's id if `name` is the URL of one of its pages on Hugging Face, and else `name`."""
+    if not (url := HUB_URL.fullmatch(name)):
+        return name
+    if url["repo"].partition("/")[0] in ("datasets", "spaces", "collections", "papers"):
+        raise Failure(FailureKind.INVALID, f"{name[:200]!r} is not a model's page.", "model")
+    if url["revision"] not in (None, "main"):
+        message = f"Only a repo's main branch can be used, and not {url['revision'][:200]!r}."
+        raise Failure(FailureKind.INVALID, message, "model")
+    return url["repo"]
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,7 @@ class Names:
         """
         if name in self.ids:
             return Named(name)
-        name = name.strip()
+        name = without_hub_url(name.strip())
         if name in visited:
             cycle = " -> ".join(repr(each) for each in (*visited, name))
             raise Failure(FailureKind.INVALID, f"The aliases go in a circle: {cycle}.", "model")

@@ -4,6 +4,7 @@
 - pieces: a safetensors file as byte ranges, the unit of fetching and checksumming
 - manifest: a model's small files and safetensors headers
 - folders: read-only models in a --model-dir or the Hugging Face cache
+- skipped: what in a --model-dir is passed over, and why
 - entry, store: one revision that this node has fetched, and the directory of all of them
 - hub: downloads from the Hugging Face Hub
 

@@ -82,6 +82,7 @@ class StoreEntry:
             self.revision = ModelRevision(str(manifest["model"]), str(manifest["fingerprint"]))
             self.modified, self._size = float(manifest["modified"]), int(manifest["size"])
             self._signatures = dict(manifest["files"])
+            self._manifest_size = sum(length for _, length, _ in self._signatures.values())
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise Damaged(root) from error
         self.model, self.names = self.revision.model, list(self._signatures)
@@ -115,7 +116,16 @@ class StoreEntry:
         """This entry as the node's inventory announces it."""
         written = self._journal.size()
         share: Completeness = "whole" if written >= self._size else "part" if written else "none"
-        return ModelCopy(self.model, "store", share, self.stamp, self.fingerprint, self.modified)
+        return ModelCopy(
+            self.model,
+            "store",
+            share,
+            self.stamp,
+            self.fingerprint,
+            self.modified,
+            size=self._manifest_size + self._size,
+            disk=self._manifest_size + written,
+        )
 
     @property
     def listed(self) -> bool:

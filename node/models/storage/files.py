@@ -10,6 +10,7 @@ from inference.core.weight_files import is_weights as is_weights
 
 CONFIG = "config.json"
 MAX_SMALL_BYTES = 100 * 2**20  # The limit for one small file or safetensors header.
+USE_MLX = "Use an MLX or safetensors version of it, such as mlx-community's."
 
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken")
 _SMALL = (
@@ -51,11 +52,10 @@ def unusable(reason: str) -> Failure:
 
 
 def _why_no_weights(model: str, names: Collection[str]) -> str:
-    remedy = "Use an MLX or safetensors version of it, such as mlx-community's."
     if any(name.lower().endswith(".gguf") for name in names):
-        return f"{model!r} has only GGUF weights. {remedy}"
+        return f"{model!r} has only GGUF weights. {USE_MLX}"
     if any(name.endswith((".bin", ".pt", ".pth", ".npz", ".onnx")) for name in names):
-        return f"The format of the weights of {model!r} is not supported. {remedy}"
+        return f"The format of the weights of {model!r} is not supported. {USE_MLX}"
     return f"{model!r} is missing its weights: it has no .safetensors file."
 
 

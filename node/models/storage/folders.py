@@ -66,6 +66,7 @@ class ModelFolder:
     @property
     def copy(self) -> ModelCopy:
         """This folder as the node's inventory announces it."""
+        size = sum(stat.st_size for stat in self._stats.values())
         return ModelCopy(
             self.model,
             self.place,
@@ -74,6 +75,8 @@ class ModelFolder:
             self.fingerprint,
             self.modified,
             self.replaces,
+            size=size,
+            disk=size,
         )
 
     @property
@@ -227,24 +230,25 @@ def find_folders(model_dirs: Sequence[Path], previous: Sequence[ModelFolder]) ->
 
 def _models_in(root: Path) -> Iterator[tuple[str, Path]]:
     """The id and path of `root` if it is a model, else of its `name` and `org/name` folders."""
-    if (root / files.CONFIG) in _children(root):
+    if (root / files.CONFIG) in children(root):
         yield root.name, root
         return
-    for folder in _children(root):
-        if _is_model(folder):
+    for folder in children(root):
+        if is_model(folder):
             yield folder.name, folder
         else:
-            inner = filter(_is_model, _children(folder))
+            inner = filter(is_model, children(folder))
             yield from ((f"{folder.name}/{model.name}", model) for model in inner)
 
 
-def _is_model(folder: Path) -> bool:
+def is_model(folder: Path) -> bool:
     """Whether `folder` looks like a model. Broken ones count, so that errors can name the fault."""
-    children = _children(folder)
-    return any(c.name == files.CONFIG or c.suffix in (".safetensors", ".gguf") for c in children)
+    inside = children(folder)
+    return any(c.name == files.CONFIG or c.suffix in (".safetensors", ".gguf") for c in inside)
 
 
-def _children(folder: Path) -> list[Path]:
+def children(folder: Path) -> list[Path]:
+    """What is in `folder`, without hidden names and those that cannot be printed."""
     try:
         return [c for c in folder.iterdir() if c.name.isprintable() and c.name[0] != "."]
     except OSError:  # No folder, or not ours to read.
@@ -253,7 +257,7 @@ def _children(folder: Path) -> list[Path]:
 
 def _names_in(folder: Path) -> set[str]:
     """The relative paths of the files in `folder` and in its direct subfolders."""
-    paths = (path for child in _children(folder) for path in (child, *_children(child)))
+    paths = (path for child in children(folder) for path in (child, *children(child)))
     return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
 
 

@@ -1,8 +1,8 @@
 """A model without its weights: the small files, and each safetensors file's header."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -89,6 +89,16 @@ def summarize(folder: Path, names: Iterable[str]) -> ModelSummary:
     except (ValueError, TypeError, RecursionError) as error:
         raise files.unusable(f"Its {files.CONFIG} is not a JSON object: {error}") from error
     return summary
+
+
+def has_template_file(folder: Path, names: Collection[str]) -> bool:
+    """Whether the model's files hold a chat template. Without one, its library may supply it."""
+    if "chat_template.jinja" in names:
+        return True
+    with suppress(FileNotFoundError, ValueError, AttributeError, RecursionError):
+        settings = json.loads(read_file(folder, "tokenizer_config.json").head)
+        return bool(settings.get("chat_template"))
+    return False
 
 
 @contextmanager

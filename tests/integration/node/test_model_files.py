@@ -32,6 +32,7 @@ from node.models.storage import files, pieces
 from node.models.storage.folders import ModelFolder, find_folders
 from node.models.storage.hub import OUTAGE_SECONDS, pause_after
 from node.models.storage.manifest import ManifestFile, ModelManifest
+from node.models.storage.skipped import find_skipped
 from node.models.storage.store import WeightStore
 from scripts.check.architectures import TINY_SCHEDULER
 from scripts.dev.local_ring import local_ring
@@ -221,6 +222,31 @@ def test_folders_are_found_by_name_and_by_org_and_name(tmp_path):
     found = find_folders([tmp_path / name for name in ("a", "b", "itself", "absent")], [])
     paths = {f.model: str(f.path.relative_to(tmp_path)) for f in found if f.place == "model-dir"}
     assert paths == {"plain": "a/plain", "org/deep": "a/org/deep", "itself": "itself"}
+
+
+def test_what_is_passed_over_is_reported_with_the_reason(tmp_path):
+    models = ("a/fine", "a/fine/x/y", "a/org/fine", "a/hub/org/deep", "b/fine", "a/.trash/x/y")
+    others = ("a/org/quant/q4.gguf", "a/loose.gguf", "a/bare/model.safetensors", "a/notes/a.txt")
+    for name in (*(f"{model}/config.json" for model in models), *others):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    (tmp_path / "a/linked").mkdir()
+    for name in ("a/away", "a/linked/config.json"):
+        (tmp_path / name).symlink_to(tmp_path / "unmounted")
+    roots = [tmp_path / name for name in ("a", "b", "absent")]
+    causes = {
+        "a/away": "a link to something that is not there",
+        "a/bare": "missing its config.json",
+        "a/hub/org/deep": "too deep",
+        "a/linked": "Its config.json is a link",
+        "a/loose.gguf": "only GGUF",
+        "a/org/quant": "only GGUF",
+        "absent": "cannot be read",
+        "b/fine": "An earlier --model-dir",
+    }
+    skipped = find_skipped(roots, find_folders(roots, []))
+    assert [each.path for each in skipped] == list(causes)
+    assert all(causes[each.path] in each.reason for each in skipped)
 
 
 def test_a_fingerprint_changes_with_any_write_and_reads_no_weights(tmp_path, tiny):

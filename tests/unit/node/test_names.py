@@ -41,6 +41,11 @@ NAMES = Names(
         ("anthropic/Claude-Opus-4", "Org/Big", "precise"),
         ("gpt-4o", "twin", None),
         ("openai/gpt-5-codex", "twin", None),
+        ("https://huggingface.co/org/big", "Org/Big", None),
+        ("hf.co/org/big:warm", "Org/Big", "warm"),
+        (" https://huggingface.co/a/tiny/tree/main/ ", "a/tiny", None),
+        ("huggingface.co/a/b/blob/main/config.json", "a/b", None),
+        ("https://www.huggingface.co/a/b?library=mlx#use", "a/b", None),
         # These are real repos, or mistakes: another model must not answer for them.
         ("someone/tiny", "someone/tiny", None),
         ("openai/gpt-oss-20b", "openai/gpt-oss-20b", None),
@@ -57,6 +62,14 @@ def test_a_name_resolves_to_a_model_and_profile(name, model, profile):
 def test_the_error_for_an_alias_cycle_lists_it():
     with pytest.raises(Failure, match="'hen' -> 'egg' -> 'hen'"):
         NAMES.find("hen")
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [("a/b/tree/4bit", "not '4bit'"), ("datasets/a/b", "not a model's page")]
+)
+def test_a_url_never_stands_for_other_files_than_it_shows(path, cause):
+    with pytest.raises(Failure, match=cause):
+        NAMES.find(f"https://huggingface.co/{path}")
 
 
 def test_a_catch_all_alias_leaves_models_and_repos_alone():
