@@ -12,7 +12,7 @@ It imports neither `inference` nor `node`. Each sub-package imports only those a
 import os
 
 # Increment this whenever a message between nodes changes.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 # gRPC would print every failed handshake; ringlet explains each once.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")

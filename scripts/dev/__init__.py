@@ -9,10 +9,12 @@ Models with random weights:
 
 Things to run them on:
 - `local_ring`: a whole pipeline in one process.
-- `servers`: a ringlet cluster or mlx_lm.server, on loopback.
+- `servers`: a ringlet cluster or a library's server, on loopback.
 - `loads`: timed HTTP requests to those servers, and tables of the results.
 - `namespaces`, `slow_lan`: private networks, without and with a delay.
 - `random_clusters`: inputs for the planner, and a brute-force planner to compare it with.
 
-`make_stubs` is a script, which regenerates the gRPC stubs.
+Scripts:
+- `make_stubs`: regenerates the gRPC stubs.
+- `train_mtp`: trains the small model of `mtp_model`, with its multi-token-prediction head.
 """
