@@ -3,7 +3,7 @@
 The commands:
 
 - start, status, chat, plan, bench, demo: the command of the same name
-- models: `models`, `load`, `unload`, `pull` and `rm`
+- models: `models`, `load`, `unload`, `pull`, `rm` and `clear-cache`
 - pairing: `invite`, `join` and `key`, with their networking in invitations
 - running: `stop` and `logs`
 - launch: `launch`, with each agent's configuration in agents, and its way into TLS in tunnel
@@ -85,6 +85,7 @@ for command in (
     models.unload,
     models.pull,
     models.rm,
+    models.clear_cache,
     pairing.invite,
     pairing.join,
     pairing.key,

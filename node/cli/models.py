@@ -1,4 +1,4 @@
-"""`node models`, `load`, `unload`, `pull` and `rm`: listing and managing a cluster's models."""
+"""`node models`, `load`, `unload`, `pull`, `rm` and `clear-cache`: managing a cluster's models."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,13 +13,16 @@ if TYPE_CHECKING:
 
 Model = Annotated[
     str,
-    typer.Argument(help="A model's id, or a Hugging Face repo.", autocompletion=complete_model_ids),
+    typer.Argument(
+        help="A model's id, or a Hugging Face repo or its URL.", autocompletion=complete_model_ids
+    ),
 ]
+PLACES = {"model-dir": "in a --model-dir", "cache": "in the Hugging Face cache"}
 
 
 @with_client
 def models(node: "Client", as_json: AsJson = False) -> None:
-    """List models, and where each is or would fit."""
+    """List models, where each is or would fit, and what each node has on disk."""
     listed = node.request_json("/v1/models")
     if as_json:
         return echo_json(listed)
@@ -29,14 +32,54 @@ def models(node: "Client", as_json: AsJson = False) -> None:
         print_table(
             ("MODEL", "KIND", "SIZE", "CONTEXT", "STATE", "WHERE"), map(_model_row, listed["data"])
         )
-        return None
-    echo("There is no model yet. Fetch one with `node pull MODEL`, or start with --model-dir.")
-    if suggested := listed.get("suggestions"):
-        echo("These would fit this cluster:\n")
-        print_table(
-            ("MODEL", "SIZE", ""), ((s["id"], format_size(s["size"]), s["note"]) for s in suggested)
-        )
-    return None
+    else:
+        echo("There is no model yet. Fetch one with `node pull MODEL`, or start with --model-dir.")
+        if suggested := listed.get("suggestions"):
+            echo("These would fit this cluster:\n")
+            rows = ((s["id"], format_size(s["size"]), s["note"]) for s in suggested)
+            print_table(("MODEL", "SIZE", ""), rows)
+    return _show_files(listed)
+
+
+def _show_files(listed: dict[str, Any]) -> None:
+    """Print each node's files of each model, and then whatever needs explaining."""
+    from node.cli.display import print_table
+
+    entries = [entry for entry in listed["data"] if not entry.get("alias_of")] + listed["unlisted"]
+    stores = listed["stores"]
+    if entries:
+        echo()
+        rows = [(entry["id"], *map(_format_copy, entry["copies"])) for entry in entries]
+        totals = ("(removable)", *(format_size(store["disk"]) for store in stores))
+        print_table(("FILES", *(store["name"] for store in stores)), [*rows, totals])
+    notes = [
+        f"The download of {entry['id']} failed on {copy['name']}. {copy['error']}"
+        for entry in entries
+        for copy in entry["copies"]
+        if copy["error"]
+    ]
+    notes += [
+        f"{entry['id']} is pinned, but no node has it. `node unload {entry['id']}` unpins it."
+        for entry in listed["unlisted"]
+        if entry["pinned"]
+    ]
+    notes += ["{path} on {name} was passed over. {reason}".format(**s) for s in listed["skipped"]]
+    if notes:
+        echo("\n".join(["", *notes]))
+
+
+def _format_copy(copy: dict[str, Any]) -> str:
+    """One node's files of a model, like `partial, 1 GB of 4 GB, removable`."""
+    state, disk, size, removable = (copy[name] for name in ("state", "disk", "size", "removable"))
+    if not disk:
+        return str(state)
+    text = f"{state}, {format_size(disk)}"
+    if state != "whole" and disk < size:
+        text += f" of {format_size(size)}"
+    if removable == disk:
+        return f"{text}, removable"
+    text += f" {PLACES.get(copy['place'], 'in all')}"
+    return f"{text}, {format_size(removable)} removable" if removable else text
 
 
 def _model_row(entry: dict[str, Any]) -> tuple[object, ...]:
@@ -158,6 +201,17 @@ def rm(node: "Client", model: Model, as_json: AsJson = False) -> None:
             else "Nothing removed."
         )
         echo("\n".join([summary, *result["kept"]]))
+
+
+@with_client
+def clear_cache(node: "Client", as_json: AsJson = False) -> None:
+    """Empty the prefix cache, in memory and on disk, on every node."""
+    result = node.request_json("/clear-cache", {})
+    if as_json:
+        echo_json(result)
+    else:
+        count = result["nodes"]
+        echo(f"Cleared the prefix cache on {count} node{'' if count == 1 else 's'}.")
 
 
 def _post_with_progress(node: "Client", verb: str, path: str, body: dict[str, Any]) -> Any:

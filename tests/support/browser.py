@@ -58,9 +58,14 @@ class Tab:
     def open_scripted(self, node, cluster, models=(), **listing):
         """Open the page from `node`, but with a scripted cluster state and model listing."""
         self.page.add_init_script(SCRIPTED_STREAM)
-        self.mock_route("/v1/models", json={"data": list(models), **listing})
+        self.list_models(*models, **listing)
         self.page.goto(node.url)
         self.push(cluster)
+
+    def list_models(self, *models, **listing):
+        """Answer /v1/models with these entries. A model can chat unless its entry says not."""
+        entries = [{"chat": True} | model for model in models]
+        self.mock_route("/v1/models", json={"data": entries, **listing})
 
     def push(self, cluster):
         """Send the page a cluster state, after `open_scripted`."""

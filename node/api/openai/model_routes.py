@@ -13,6 +13,7 @@ from node.api.common.fields import MAX_MESSAGES
 from node.api.common.http import SERVICES, read_json
 from node.api.openai.chat import ChatMessage, chat_of
 from node.cluster.messages import Phase, PipelineStatus
+from node.models.states import NodeDisks
 from node.models.suggestions import suggestions
 from node.placement.listing import PlacementPreview, progress_of
 from node.serving.services import Services
@@ -46,7 +47,11 @@ async def describe_models(services: Services) -> list[Json]:
     )
     previews = await services.listing.previews(models)
     placed = view.one_placement_each()
-    entries = {m: _describe_model(services, m, previews[m], placed.get(m)) for m in models}
+    disks = NodeDisks(view.nodes.values())
+    entries: dict[str, Json] = {
+        m: _describe_model(services, m, previews[m], placed.get(m)) | {"copies": disks.copies(m)}
+        for m in models
+    }
     other_names = [alias for alias in services.settings.all.aliases if "*" not in alias]
     other_names += [
         f"{m}:{profile}" for m in models for profile in services.settings.of(m).profiles
@@ -85,6 +90,7 @@ def _describe_model(
         "created": 0,
         "owned_by": "ringlet",
         "kind": facts and facts.kind,
+        "chat": False if preview.error else facts and facts.chat,
         "size": facts and facts.size,
         "context": preview.context,
         "state": state,
@@ -97,9 +103,16 @@ def _describe_model(
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    """Every model and alias, with its state and fit. With no usable model, also suggestions."""
+    """Every model and alias, with its state, fit and files. With none usable, also suggestions."""
     services = request.app[SERVICES]
     body: Json = {"object": "list", "data": await describe_models(services)}
+    disks, pinned = NodeDisks(services.view.nodes.values()), services.settings.pinned()
+    unlisted = {*disks.models, *pinned} - {entry["id"] for entry in body["data"]}
+    body["unlisted"] = [
+        {"id": model, "pinned": model in pinned, "copies": disks.copies(model)}
+        for model in sorted(unlisted)
+    ]
+    body |= {"stores": disks.stores(), "skipped": disks.skipped()}
     if all(entry["state"] == "broken" for entry in body["data"]):
         nodes = services.view.nodes.values()
         gpus = [node for node in nodes if node.device.kind != "cpu"]

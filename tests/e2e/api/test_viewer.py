@@ -57,7 +57,8 @@ def test_the_page_follows_a_cluster_without_a_reload(tab, nodes, markup_dir):
     expect(page.locator(".ring.ready .hop")).to_have_count(2)
     (placement,) = cluster(first)["placements"]
     cut = placement["stages"][1]["layers"][0]
-    expect(page.locator(".stage")).to_have_text([re.compile(rf"layers? {n}") for n in (0, cut)])
+    expect(page.locator(".layers")).to_have_text([re.compile(rf"layers? {n}") for n in (0, cut)])
+    expect(page.locator(".stage .of")).to_have_text([MODEL, MODEL])
 
     tab.add_chat_fields(logit_bias={MARKUP_TOKEN: 100}, max_tokens=3)
     tab.send_message(NAME)

@@ -111,6 +111,7 @@ def test_models_show_their_fit_and_progress(tab, pair):
     models = [
         {"id": "a", "kind": "text", "size": 4 * GB, "context": 8192, "nodes": ["x", "y"]},
         {"id": "b", "fits": False},
+        {"id": "base", "chat": False},
         {"id": "cut", "fits": False, "error": "It is truncated."},
         {"id": "a:terse", "alias_of": "a"},
     ]
@@ -121,14 +122,14 @@ def test_models_show_their_fit_and_progress(tab, pair):
         [
             "text · 4 GB · 8,192 tokens · would fit on x + y",
             "does not fit",
-            "It is truncated.",
             "Loading · 40% · 10 min left",
+            "It is truncated.",
             "To mac-0: 1 GB of 4 GB · 25% · 30 s left",
         ]
     )
     expect(tab.page.locator(".why")).to_have_text("So.")
     expect(tab.page.locator(".model", has_text="a:terse")).to_contain_text("Also called")
-    expect(tab.page.locator("option")).to_have_text(["a", "b", "a:terse", "c"])
+    expect(tab.page.locator("option")).to_have_text(["a", "a:terse"])
     tab.push(cluster_of(3, ring("a", [1, 2], id="later", replica=4), ring("a", [0], replica=0)))
     expect(tab.page.locator(".model").first).to_contain_text(
         "2 replicas: on mac-0, on mac-1 → mac-2"
@@ -140,12 +141,13 @@ def test_a_suggestion_downloads_and_removal_asks_first(tab, pair):
     tab.mock_route("/v1/models/*", json={"model": "a/b", "fetched": GB, "freed": GB, "kept": []})
     tab.open_scripted(pair[0], cluster_of(1), suggestions=[{"id": "a/b", "size": GB, "note": ""}])
     expect(tab.button("Download a/b")).to_be_visible()
-    tab.mock_route("/v1/models", json={"data": [{"id": "a/b"}]})
+    copy = {"node": "n0", "name": "mac-0", "state": "whole", "disk": GB, "removable": GB}
+    tab.list_models({"id": "a/b", "copies": [copy]})
     tab.button("Download a/b").click()
     tab.button("Remove a/b").click()  # Playwright dismisses the question.
     tab.page.once("dialog", lambda dialog: dialog.accept())
     tab.button("Remove a/b").click()
-    expect(tab.page.locator("#models-outcome")).to_have_text("Removed 1 GB of a/b.")
+    expect(tab.page.locator(".answer")).to_have_text("Removed 1 GB of a/b.")
     assert tab.posted("/pull") == tab.posted("/remove") == [{"model": "a/b"}]
 
 
@@ -190,7 +192,7 @@ def test_images_go_inline_to_vision_models(tab, pair, tmp_path):
     page, picture, broken = tab.page, tmp_path / "red.png", tmp_path / "broken.png"
     Image.new("RGB", (8, 8), "red").save(picture)
     broken.write_text("not a picture")
-    models = [{"id": kind, "kind": kind} for kind in ("embedding", "text", "vision")]
+    models = [{"id": kind, "kind": kind} for kind in ("text", "vision")]
     tab.open_scripted(pair[0], cluster_of(1), models)
     expect(page.locator("option")).to_have_text(["text", "vision"])
     expect(tab.button("Attach images")).to_be_hidden()

@@ -5,7 +5,6 @@ import { $, h, render } from "./dom.js";
 import { counted, dotted, milliseconds, rounded, shortName } from "./format.js";
 import { markdown } from "./markdown.js";
 
-const CHAT_KINDS = ["text", "vision"];
 const MAX_IMAGE_BYTES = 20e6;
 const NEAR_END_PX = 40;
 
@@ -15,16 +14,17 @@ let images = []; // For the next message.
 let chosenId;
 let replying; // The AbortController of the reply being streamed, if any.
 let frame; // The pending animation frame, if any.
+let composerOnScreen = false; // As of the last scroll or message.
 
 function currentModel() {
   const loaded = models.find((model) => model.placement);
   return models.find((model) => model.id === chosenId) ?? loaded ?? models[0];
 }
 
-export function offerModels(all) {
-  models = all.filter((model) => CHAT_KINDS.includes(model.kind ?? "text"));
-  const distinct = new Set(models.map(({ id }) => shortName(id))).size === models.length;
-  render($("chat-model"), models.map(({ id }) => h("option", { key: id, value: id }, distinct ? shortName(id) : id)));
+export function offerModels(offered) {
+  models = offered;
+  const ids = models.map(({ id }) => id);
+  render($("chat-model"), ids.map((id) => h("option", { key: id, value: id }, shortName(id, ids))));
   const id = currentModel()?.id ?? "";
   if ($("chat-model").value !== id) $("chat-model").value = id;
   draw();
@@ -37,7 +37,7 @@ function asMessage({ role, text, images }) {
 
 async function send() {
   const question = { role: "user", text: $("prompt").value, images };
-  if (!currentModel() || !(question.text.trim() || images.length)) return;
+  if (replying || !currentModel() || !(question.text.trim() || images.length)) return;
   chosenId = currentModel().id;
   const messages = [...turns, question].map(asMessage);
   const reply = { role: "assistant", model: chosenId, text: "", reasoning: "" };
@@ -47,6 +47,8 @@ async function send() {
   const { signal } = (replying = new AbortController());
   draw();
   $("transcript").scrollTop = $("transcript").scrollHeight;
+  composerOnScreen = true;
+  keepComposerOnScreen();
   try {
     await receive(reply, messages, signal);
   } catch (error) {
@@ -56,6 +58,11 @@ async function send() {
   }
   replying = reply.view = null;
   draw();
+}
+
+/** In one column, a reply or a panel above it pushes the message box down as it grows. */
+function keepComposerOnScreen() {
+  if (composerOnScreen && turns.length) $("composer").scrollIntoView({ block: "nearest" });
 }
 
 /** Move a question that got no answer back into the input box, to be edited or sent again. */
@@ -134,7 +141,7 @@ function replyView(reply) {
 }
 
 function welcome(model) {
-  if (!model) return h("p.welcome.muted", {}, "Add a model under Models, then chat with it here.");
+  if (!model) return h("p.welcome.muted", {}, "Add a model that can chat under Models, then talk to it here.");
   return h("p.welcome.muted", {}, model.placement ? "Ask anything." : "Ask anything. Your first message loads the model.");
 }
 
@@ -147,12 +154,14 @@ function draw() {
   render($("attachments"), images.map((image) => {
     const onclick = () => {
       images = images.filter((other) => other !== image);
+      $("prompt").focus();
       draw();
     };
     return h("button", { type: "button", title: "Remove", "aria-label": `Remove ${image.name}`, onclick }, picture(image));
   }));
-  render($("send"), replying ? "Stop" : "Send");
-  $("send").disabled = !model && !replying;
+  if (!replying && document.activeElement === $("stop")) $("send").focus({ preventScroll: true });
+  $("stop").hidden = !replying;
+  $("send").setAttribute("aria-disabled", !model || Boolean(replying)); // `disabled` would drop the focus.
   $("chat-model").hidden = !model;
   $("attach").hidden = model?.kind !== "vision";
   if (following) log.scrollTop = log.scrollHeight;
@@ -160,15 +169,24 @@ function draw() {
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (replying) replying.abort();
-  else send();
+  send();
 };
+
+// Stop is a button of its own, so that a double click on Send cannot reach it.
+$("stop").onclick = () => replying?.abort();
+
+addEventListener("scroll", () => {
+  const { top, bottom } = $("composer").getBoundingClientRect();
+  composerOnScreen = bottom > 0 && top < innerHeight;
+});
+
+new ResizeObserver(keepComposerOnScreen).observe(document.body);
 
 $("prompt").onkeydown = (event) => {
   if (event.key === "Escape") replying?.abort();
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!replying) send();
+  send();
 };
 
 $("prompt").onpaste = ({ clipboardData }) => {

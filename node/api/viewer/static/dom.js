@@ -18,7 +18,7 @@ export function render(parent, ...children) {
   const identities = views.map(identity);
   const existing = new Map([...parent.childNodes].map((node) => [drawn.get(node)?.identity, node]));
   const kept = new Set(identities.map((id) => existing.get(id)));
-  for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();
+  for (const node of [...parent.childNodes]) if (!kept.has(node)) remove(node);
 
   const focused = document.activeElement;
   let next = parent.firstChild;
@@ -31,6 +31,12 @@ export function render(parent, ...children) {
   });
   // An element that is moved loses the focus.
   if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
+}
+
+/** Remove a node. If it has the focus, that passes to the nearest element around it with a tabindex. */
+function remove(node) {
+  if (node.contains(document.activeElement)) node.parentNode.closest("[tabindex]")?.focus({ preventScroll: true });
+  node.remove();
 }
 
 function identity(view, index) {

@@ -25,8 +25,15 @@ export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s
 export const dotted = (...parts) => parts.flat().filter(Boolean).join(" · ");
 export const sum = (values) => values.reduce((a, b) => a + b, 0);
 export const width = (part, whole) => `width: ${whole ? Math.max(0, (100 * part) / whole) : 0}%`;
-export const shortName = (model) => model.replace(/^[\w.-]+\//, "");
 export const nameOf = (cluster, id) => cluster.nodes.find((node) => node.id === id)?.name ?? "a lost node";
+
+/** A model's id without its owner, unless one of the ids in `among` would then read the same. */
+export function shortName(model, among = []) {
+  const short = (id) => id.replace(/^[\w.-]+\//, "");
+  return among.some((other) => other !== model && short(other) === short(model)) ? model : short(model);
+}
+
+export const loadedModels = (cluster) => [...new Set(cluster.placements.map(({ model }) => model))].sort();
 
 /** A range of layers, which the API gives half open, with its last layer included. */
 export const layers = ([start, stop]) => (stop - start === 1 ? `layer ${start}` : `layers ${start}–${stop - 1}`);
@@ -44,6 +51,13 @@ export function replicaLabel(cluster, placement) {
   return position && replicas.length > 1 ? `replica ${position} of ${replicas.length}` : null;
 }
 
-/** A placement has the same colour in every panel. */
-export const colour = (cluster, placement) =>
-  `--model: var(--model-${cluster.placements.indexOf(placement) % COLOURS})`;
+/** A model's colour follows from its id. If another loaded model has that one, it takes the next. */
+export function colour(cluster, { model }) {
+  const taken = new Map();
+  for (const id of loadedModels(cluster)) {
+    let index = [...id].reduce((hash, letter) => (31 * hash + letter.codePointAt(0)) % 65521, 0) % COLOURS;
+    while (taken.size < COLOURS && [...taken.values()].includes(index)) index = (index + 1) % COLOURS;
+    taken.set(id, index);
+  }
+  return `--model: var(--model-${taken.get(model)})`;
+}

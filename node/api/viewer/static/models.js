@@ -1,51 +1,20 @@
 // The models panel: each model's state, and the actions on it.
 
-import { explain, fetchJson } from "./api.js";
+import { ACTIONS, actionsFor, perform } from "./actions.js";
+import { fetchJson } from "./api.js";
 import { $, h, render } from "./dom.js";
+import { copiesView, disksView } from "./files.js";
 import { bytes, colour, dotted, nameOf, replicasOf, timeLeft } from "./format.js";
 
-const STALE_MS = 60_000; // Folders come and go without a change to the cluster.
+const STALE_MS = 60_000; // A model's fit follows the free memory, which is not in the digest.
 const UNFINISHED_MS = 4000; // The node lists a model before it knows its fit.
-const ACTIONS = {
-  load: { label: "Load", doing: "loading", path: "v1/cluster/load" },
-  tensor: {
-    label: "Tensor mode",
-    doing: "loading",
-    path: "v1/cluster/load",
-    body: { mode: "tensor" },
-    title: "Divide every layer among the nodes: quicker on a fast link",
-  },
-  pipeline: {
-    label: "Pipeline mode",
-    doing: "loading",
-    path: "v1/cluster/load",
-    body: { mode: "pipeline" },
-    title: "Give each node whole layers",
-  },
-  unload: { label: "Unload", doing: "unloading", path: "v1/cluster/unload" },
-  force: { label: "Unload now", doing: "unloading", path: "v1/cluster/unload", body: { force: true } },
-  pin: { label: "Pin", path: "v1/cluster/load", body: { pin: true }, title: "Keep it loaded, even when idle" },
-  unpin: { label: "Unpin", path: "v1/cluster/load", body: { pin: false } },
-  download: {
-    label: "Download",
-    doing: "downloading",
-    path: "v1/models/pull",
-    title: "Keep a whole copy on this node",
-    outcome: ({ model, fetched }) => `This node ${fetched ? "now" : "already"} has all of ${model}.`,
-  },
-  remove: {
-    label: "Remove",
-    doing: "removing",
-    path: "v1/models/remove",
-    confirm: (model) => `Delete the downloaded files of ${model} from every node?`,
-    outcome: ({ model, freed, kept }) => [`Removed ${bytes(freed)} of ${model}.`, ...kept].join(" "),
-  },
-};
 
 const pending = new Map(); // The action that awaits its answer, by model.
+const answers = new Map(); // By model, until the next action.
 let cluster, listing, listener;
 // The last request for the listing: a digest of the cluster's state at the time, and that time.
 let lastFetch = { digest: null, at: 0 };
+let listedAt = 0; // When `listing` was asked for.
 
 export function onModels(callback) {
   listener = callback;
@@ -54,97 +23,105 @@ export function onModels(callback) {
 export function showModels(state) {
   cluster = state;
   const digest = JSON.stringify([
-    cluster.nodes.map((node) => [node.id, node.transfers?.length]),
+    cluster.nodes.map((node) => [node.id, node.models_version]),
     cluster.placements.map((placement) => [placement.id, placement.state, placement.pinned]),
   ]);
   const maxAge = listing?.data.some((entry) => entry.fits === null) ? UNFINISHED_MS : STALE_MS;
-  if (digest !== lastFetch.digest || Date.now() - lastFetch.at > maxAge) refresh(digest);
+  if (digest !== lastFetch.digest || performance.now() - lastFetch.at > maxAge) refresh(digest);
   draw();
 }
 
 async function refresh(digest = lastFetch.digest) {
-  const thisFetch = (lastFetch = { digest, at: Date.now() });
+  const thisFetch = (lastFetch = { digest, at: performance.now() });
   // A failure is not shown: the event stream reports a lost node, and its next event retries.
   const answer = await fetchJson("v1/models").catch(() => null);
-  if (thisFetch !== lastFetch) return;
-  if (answer) listing = answer;
-  else lastFetch.digest = null;
+  if (!answer) thisFetch.digest = null;
+  else if (thisFetch.at >= listedAt) [listing, listedAt] = [answer, thisFetch.at];
   draw();
 }
 
-async function act(name, model) {
-  const action = ACTIONS[name];
-  if (pending.get(model) === action || (action.confirm && !confirm(action.confirm(model)))) return false;
-  pending.set(model, action);
-  $("models-error").textContent = $("models-outcome").textContent = "";
+async function act(action, model) {
+  const { id } = model;
+  if (pending.get(id) === action || (action.confirm && !confirm(action.confirm(model)))) return;
+  pending.set(id, action);
+  answers.clear();
+  showFormAnswer({ text: "" });
   draw();
-  try {
-    const answer = await fetchJson(action.path, { model, ...action.body });
-    $("models-outcome").textContent = action.outcome?.(answer) ?? "";
-    return true;
-  } catch (error) {
-    $("models-error").textContent = explain(error);
-    $("models-error").scrollIntoView({ block: "nearest" });
-    return false;
-  } finally {
-    await refresh();
-    if (pending.get(model) === action) pending.delete(model);
-    draw();
-  }
+  const answer = await perform(action, id);
+  await refresh();
+  if (answer.text) answers.set(id, answer);
+  if (pending.get(id) === action) pending.delete(id);
+  draw();
+  if (answer.text) revealAnswer(id);
 }
 
-/** The listed models, and those that are loading or downloading but not listed yet. */
+/** Bring a row's answer on screen, unless the user has scrolled away from the row. */
+function revealAnswer(id) {
+  const row = [...$("model-list").children].find((each) => each.dataset.model === id);
+  const box = row?.getBoundingClientRect();
+  if (box?.bottom > 0 && box.top < innerHeight) row.querySelector(".answer").scrollIntoView({ block: "nearest" });
+}
+
+/** Every model that has a row. One that was just removed keeps its row, to show the answer. */
 function allModels() {
+  const { data, unlisted = [], suggestions = [] } = listing;
   const transfers = cluster.nodes.flatMap((node) => (node.transfers ?? []).map((transfer) => ({ ...transfer, node })));
-  const listed = new Map(listing.data.map((entry) => [entry.id, entry]));
   const arriving = [...cluster.placements, ...transfers].map(({ model }) => model);
-  const placementOf = (model) =>
-    replicasOf(cluster, model)[0] ?? cluster.placements.find((placement) => placement.model === model);
-  return [...new Set([...listed.keys(), ...arriving, ...pending.keys()])].map((id) => ({
-    id,
-    ...listed.get(id),
-    listed: listed.has(id),
-    placement: placementOf(listed.get(id)?.alias_of ?? id),
-    aliases: listing.data.filter((entry) => entry.alias_of === id).map((entry) => entry.id),
-    transfers: transfers.filter((transfer) => transfer.model === id),
-  }));
+  const suggested = data.length || arriving.length ? [] : suggestions;
+  const known = new Map([...suggested, ...unlisted, ...data].map((entry) => [entry.id, entry]));
+  const own = [...unlisted, ...data].map(({ id }) => id);
+  const others = [...arriving, ...pending.keys(), ...answers.keys()].filter((id) => !known.has(id));
+  const ids = new Set([...[...own, ...others].sort(), ...known.keys()]);
+  return [...ids].map((id) => {
+    const entry = known.get(id);
+    const model = entry?.alias_of ?? id;
+    const placement = replicasOf(cluster, model)[0] ?? cluster.placements.find((each) => each.model === model);
+    return {
+      id,
+      copies: [],
+      ...entry,
+      known: Boolean(entry),
+      placement,
+      pinned: placement?.pinned ?? entry?.pinned,
+      aliases: data.filter((each) => each.alias_of === id).map((each) => each.id),
+      transfers: transfers.filter((transfer) => transfer.model === id),
+    };
+  });
 }
 
 function draw() {
   if (!listing) return render($("model-list"), h("li.muted", {}, "Looking for models…"));
   const models = allModels();
-  const empty = h("li.muted", {}, h("p", {}, "No models yet. Enter a Hugging Face id above, or start a node with ",
+  const empty = h("li.muted", { key: 0 }, h("p", {}, "No models yet. Enter a Hugging Face id above, or start a node with ",
     h("code", {}, "--model-dir"), "."));
-  const rows = models.filter((model) => !model.alias_of).map(row);
-  render($("model-list"), rows.length ? rows : [empty, listing.suggestions?.map(suggestion)]);
-  listener(models.filter((model) => model.placement || (model.listed && !model.error)));
+  render($("model-list"), models.every(isSuggestion) && empty, models.filter((model) => !model.alias_of).map(row));
+  render($("disks"), disksView(listing));
+  listener(models.filter(({ chat, placement, fits }) => chat && (placement || fits !== false)));
 }
 
-function otherModes({ placement, kind }) {
-  if (placement?.mode === "tensor") return ["pipeline"];
-  return kind === "text" && cluster.nodes.filter((node) => node.allows_tensor).length > 1 ? ["tensor"] : [];
-}
+const isSuggestion = (model) => "note" in model;
 
-function actionsFor(model) {
-  const { placement, listed } = model;
-  if (!placement) return listed ? ["load", ...otherModes(model), "download", "remove"] : [];
-  if (placement.state === "draining") return ["force"];
-  if (placement.state !== "ready") return ["unload"];
-  return ["unload", placement.pinned ? "unpin" : "pin", ...otherModes(model), "download"];
-}
-
-function buttons(names, model) {
-  return h("div.row.actions", {}, names.map((name, index) => {
-    const { label, title } = ACTIONS[name];
+function buttons(model) {
+  return h("div.row.actions", { key: "actions" }, actionsFor(cluster, model).map((name, index, all) => {
+    const action = ACTIONS[name];
     const attributes = {
-      title,
-      class: index > 0 && "quiet",
-      "aria-label": `${label} ${model}`,
-      "aria-disabled": pending.get(model) === ACTIONS[name], // `disabled` would drop the focus.
-      onclick: () => act(name, model),
+      key: name,
+      title: action.title,
+      class: index < all.length - 1 && "quiet",
+      "aria-label": `${action.label} ${model.id}`,
+      "aria-disabled": pending.get(model.id) === action, // `disabled` would drop the focus.
+      onclick(event) {
+        if (event.detail < 2) act(action, model); // By a second click, another button may be under the pointer.
+      },
     };
-    return h("button", attributes, label);
+    return h("button", attributes, action.label);
   }));
+}
+
+function answerView({ id, copies }) {
+  const { text, failed } = answers.get(id) ?? {};
+  const isNews = !copies.some((copy) => copy.error === text);
+  return h("p.answer", { key: "answer", class: failed && isNews ? "error" : "muted", "aria-live": "polite" }, isNews && text);
 }
 
 function placementText({ id, placement, fits, nodes, error }) {
@@ -159,19 +136,22 @@ function placementText({ id, placement, fits, nodes, error }) {
 }
 
 function row(model) {
-  const { id, kind, size, context, placement, transfers, aliases, error } = model;
-  const state = placement?.state ?? pending.get(id)?.doing ?? (error && "broken");
+  const { id, kind, size, context, note, placement, pinned, copies, transfers, aliases, error } = model;
+  const state = placement?.state ?? pending.get(id)?.doing ?? (transfers.length ? "downloading" : error && "broken");
   const why = placement?.why || placement?.why_whole;
-  return h("li.model", { key: id, style: placement && colour(cluster, placement) },
+  return h("li.model", { key: id, "data-model": id, tabindex: -1, style: placement && colour(cluster, placement) },
     h("div.about", {},
       h("p.dot", {}, h("strong", {}, id), state && h("span.tag", { class: state }, state),
         placement?.mode === "tensor" && h("span.tag", { title: `MLX's ${placement.backend} back end` }, "tensor"),
-        placement?.pinned && h("span.tag", {}, "pinned")),
-      h("p.muted", {}, dotted(kind, size && bytes(size), context && `${context.toLocaleString("en")} tokens`, placementText(model))),
+        pinned && h("span.tag", {}, "pinned"),
+        isSuggestion(model) && h("span.tag", {}, "suggested")),
+      h("p.muted", {}, dotted(kind, size && bytes(size), context && `${context.toLocaleString("en")} tokens`, placementText(model), note)),
       aliases.length > 0 && h("p.muted", {}, `Also called ${aliases.join(", ")}`),
       why && h("p.muted.why", {}, why),
+      copies.length > 0 && copiesView(copies),
     ),
-    buttons(actionsFor(model), id),
+    buttons(model),
+    answerView(model),
     state === "loading" && progress("Loading", placement?.progress?.fraction, placement?.progress?.seconds_left),
     transfers.map(({ node, done, total, seconds_left, waiting }) =>
       progress(dotted(`To ${node.name}: ${bytes(done)} of ${bytes(total)}`, waiting), total ? done / total : null, seconds_left)),
@@ -184,10 +164,9 @@ function progress(what, fraction, secondsLeft) {
     dotted(what, fraction != null && `${Math.floor(100 * fraction)}%`, timeLeft(secondsLeft)));
 }
 
-function suggestion({ id, size, note }) {
-  return h("li.model", { key: id },
-    h("div.about", {}, h("p.dot", {}, h("strong", {}, id), h("span.tag", {}, "suggested")), h("p.muted", {}, dotted(bytes(size), note))),
-    buttons(["load", "download"], id));
+function showFormAnswer({ text, failed }) {
+  $("models-error").textContent = failed ? text : "";
+  $("models-outcome").textContent = failed ? "" : text;
 }
 
 // Whoever comes back from a terminal may have added a model there.
@@ -195,7 +174,12 @@ addEventListener("focus", () => cluster && refresh());
 
 $("add-model").onsubmit = async (event) => {
   event.preventDefault();
-  const typed = $("model-id").value;
-  const worked = await act(event.submitter.value, typed.trim());
-  if (worked && $("model-id").value === typed) $("model-id").value = "";
+  // What is typed may be a URL or an alias, so the model's row waits for the node to name it.
+  const [typed, action] = [$("model-id").value, ACTIONS[event.submitter.value]];
+  answers.clear();
+  showFormAnswer({ text: `Asked to ${event.submitter.value} ${typed.trim()}…` });
+  const answer = await perform(action, typed.trim());
+  showFormAnswer(answer);
+  if (answer.failed) $("models-error").scrollIntoView({ block: "nearest" });
+  else if ($("model-id").value === typed) $("model-id").value = "";
 };

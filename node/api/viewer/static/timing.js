@@ -1,7 +1,7 @@
 // Each stage's share of a decode step, with the largest cost named.
 
 import { $, h, render } from "./dom.js";
-import { colour, milliseconds, nameOf, replicaLabel, shortName, sum, width } from "./format.js";
+import { colour, loadedModels, milliseconds, nameOf, replicaLabel, shortName, sum, width } from "./format.js";
 
 const PARTS = { compute: "compute_ms", network: "network_ms", waiting: "wait_ms" };
 
@@ -32,13 +32,13 @@ function chart(cluster, placement) {
   const parts = Object.entries(PARTS);
   const rows = stages.map((times, stage) =>
     h("tr", {},
-      h("th", { scope: "row", title: names[stage] }, names[stage]),
+      h("th", { scope: "row" }, names[stage]),
       h("td.plot", {}, h("span.bar", {}, parts.map(([part, field]) => h(`i.${part}`, { style: width(times[field], scale) })))),
       parts.map(([part, field]) =>
         h("td", { class: stage === largest.stage && part === largest.part && "largest" }, milliseconds(times[field]))),
     ));
   return h("div.step", { key: placement.id },
-    h("p.dot", { style: colour(cluster, placement) }, h("strong", {}, shortName(placement.model)), " ",
+    h("p.dot", { style: colour(cluster, placement) }, h("strong", {}, shortName(placement.model, loadedModels(cluster))), " ",
       replica && h("span.muted", { key: "replica" }, `${replica} `),
       h("span.muted.verdict", {}, `· The largest cost is ${largest.what}: ${largest.percent}% of a step.`)),
     h("table", {},

@@ -1,7 +1,7 @@
 // The picture of the cluster. The browser lays out the cards, and wires are drawn between them.
 
 import { $, h, render } from "./dom.js";
-import { bytes, colour, dotted, layers, milliseconds, replicaLabel, rounded, shortName, width } from "./format.js";
+import { bytes, colour, dotted, layers, loadedModels, milliseconds, replicaLabel, rounded, shortName, width } from "./format.js";
 import { ringOrder, gridCells } from "./layout.js";
 import { roundTrip, wires } from "./wires.js";
 
@@ -67,7 +67,8 @@ function card(node, { row, column }, chosen) {
       const head = stage === placement.stages[0] && placement.stages.length > 1;
       const slice = placement.mode === "tensor" ? `1/${placement.stages.length} of ` : "";
       return h("span.stage", { style: colour(cluster, placement), title: placement.model },
-        slice + layers(stage.layers), head && h("span.head", {}, " head"));
+        h("span.of", {}, shortName(placement.model, loadedModels(cluster))), " ",
+        h("span.layers", {}, slice + layers(stage.layers)), head && h("span.head", {}, " head"));
     }),
   );
 }
@@ -78,7 +79,7 @@ function legendEntry(placement) {
   const reused = activity?.prompt_tokens && `${Math.round(100 * activity.cached_tokens / activity.prompt_tokens)}% of prompt tokens cached`;
   const accepted = activity?.drafted_tokens && `${Math.round(100 * activity.accepted_tokens / activity.drafted_tokens)}% of draft tokens accepted`;
   return h("li.dot", { key: placement.id, style: colour(cluster, placement) },
-    h("strong", {}, shortName(model)), " ", h("span.muted", {}, dotted(replicaLabel(cluster, placement), doing, activity?.waiting && `${activity.waiting} queued`, reused, accepted)));
+    h("strong", {}, shortName(model, loadedModels(cluster))), " ", h("span.muted", {}, dotted(replicaLabel(cluster, placement), doing, activity?.waiting && `${activity.waiting} queued`, reused, accepted)));
 }
 
 function details(node) {
