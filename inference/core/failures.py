@@ -45,6 +45,9 @@ class FailureKind(IntEnum):
     # A user has stopped the work. Not a 409 or a 503, which the vendors' SDKs would send again.
     DOWNLOAD_CANCELLED = 424, "download_cancelled"
 
+    # Someone stopped it. SDKs would send it again after a 409 or a 5xx.
+    CANCELLED = 400, "request_cancelled"
+
     # The client may not ask.
     INVALID_API_KEY = 401, "invalid_api_key"
     FORBIDDEN = 403

@@ -25,6 +25,16 @@ class OutputToken:
 
 
 @dataclass(frozen=True)
+class PrefillProgress:
+    """How many of a sequence's tokens have been through every stage."""
+
+    total: int
+    cached: int
+    computed: int  # The cached ones included.
+    share_of_work: float  # The fraction of its prefill that is done. A later token costs more.
+
+
+@dataclass(frozen=True)
 class EngineOutput:
     """What is new for one sequence since its last output. The head streams these to the ingress."""
 
@@ -32,6 +42,7 @@ class EngineOutput:
     tokens: tuple[OutputToken, ...] = ()
     finish: FinishReason | None = None
     cached: int = 0  # Tokens that came from the prefix cache.
+    prefill: PrefillProgress | None = None  # Only if the request has `reports_progress`.
 
 
 @dataclass(frozen=True)

@@ -199,6 +199,7 @@ class EngineRequest:
     # Positions up to which later prompts are likely to be the same, for the prefix cache.
     snapshot_points: tuple[int, ...] = ()
     droppable_spans: tuple[Span, ...] = ()  # What sparse prefill may drop from the prompt.
+    reports_progress: bool = False  # Whether its prefill's start and each chunk give an output.
 
 
 def longest_unsplit_image(images: Iterable[PlacedImage]) -> int:

@@ -105,6 +105,8 @@ class PipelineSpec:
     footprints: tuple[Footprint, ...] = ()  # By stage.
     kind: ModelKind = ModelKind.TEXT
     why: str = ""  # Why these nodes and cuts, for users.
+    workers: tuple[str, ...] = ()  # The nodes that took work when it was planned.
+    had_room: tuple[str, ...] = ()  # Those of them that could have held it whole.
     seconds: float = 0.0  # The predicted time to decode a token.
     min_nodes: int | None = None  # If a client asked for it.
     kv_bits: KvBits | None = None

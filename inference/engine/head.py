@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 
 from inference.core.concurrency import Executor, Mailbox, for_each, race, together
 from inference.core.failures import Failure, FailureKind
-from inference.core.outputs import EngineOutput, FinishReason, OutputToken
+from inference.core.outputs import EngineOutput, FinishReason, OutputToken, PrefillProgress
 from inference.core.request import EncoderMemory, EngineRequest, SamplingParams
 from inference.core.step import Packet, Step, StepKind
 from inference.engine.stage import LoadedShard, prebuild_graphs
 from inference.engine.stats import EngineStats, StatsCollector
 from inference.prefix_cache.manager import DiskTier, PrefixCacheManager
+from inference.scheduler.chunking import cost_of
 from inference.scheduler.memory import MemoryAllocator, MemoryManager
 from inference.scheduler.scheduler import Scheduler, SchedulerConfig
 from inference.scheduler.sequence import Sequence
@@ -240,7 +241,11 @@ class Engine:
                 self._finish(sequence, result)
             self._prefix_cache.on_step_failed(returned.step, returned.sequences)
             return
-        for sequence, tokens in zip(returned.sequences, result, strict=True):
+        for sequence, row, tokens in zip(
+            returned.sequences, returned.step.rows, result, strict=True
+        ):
+            if row.start < sequence.prefill_end:
+                self._report_prefill(sequence, row.start + len(row.tokens))
             if tokens and not sequence.is_finished:
                 self._append_tokens(sequence, returned.step.kind, tuple(tokens))
         if any(result):
@@ -293,7 +298,19 @@ class Engine:
             self._stats.prompt_tokens += sequence.num_tokens
             self._stats.cached_tokens += sequence.num_cached
         self._scheduler.mark_ready(sequence)
+        self._report_prefill(sequence, sequence.num_cached)
         self._wake.set()
+
+    def _report_prefill(self, sequence: Sequence, computed: int) -> None:
+        if not sequence.request.reports_progress or sequence.is_finished:
+            return
+        cached, total = sequence.num_cached, sequence.prefill_end + 1
+        computed = total if computed >= sequence.prefill_end else computed
+        done, whole = (
+            cost_of(range(cached, end), self._scheduler.prefill_costs) for end in (computed, total)
+        )
+        progress = PrefillProgress(total, cached, computed, done / whole)
+        sequence.outputs.put(EngineOutput(prefill=progress))
 
     def _preempt(self, sequence: Sequence) -> None:
         """Free a sequence's KV, and queue its replay. The prefix cache may spare most of that."""
@@ -324,6 +341,7 @@ def _merged(outputs: list[EngineOutput]) -> EngineOutput:
         tuple(token for output in outputs for token in output.tokens),
         outputs[-1].finish,
         sum(output.cached for output in outputs),
+        outputs[-1].prefill,
     )
 
 

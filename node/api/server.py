@@ -14,10 +14,12 @@ from aiohttp.http import HttpProcessingError
 from node.api import openapi
 from node.api.access import ACCESS, Access, add_cors_headers, check_access
 from node.api.admin import model_routes as admin_models
+from node.api.admin import request_routes as admin_requests
 from node.api.admin import routes as admin
 from node.api.anthropic import routes as anthropic
 from node.api.common.http import SERVICES
 from node.api.common.metrics import METRICS, Metrics, observe_request
+from node.api.common.progress import handler_scope
 from node.api.common.uploads import (
     HELD_INPUTS,
     LARGE_BODIES,
@@ -46,6 +48,7 @@ ROUTE_TABLES = (
     ollama.routes,
     admin.routes,
     admin_models.routes,
+    admin_requests.routes,
     viewer.routes,
     openapi.routes,
 )
@@ -69,7 +72,7 @@ logging.getLogger("aiohttp.server").addFilter(_redact_parser_errors)
 
 def make_app(services: Services, access: Access) -> web.Application:
     # Outermost first.
-    middlewares = [observe_request, errors_as_json, check_access, release_large_body]
+    middlewares = [observe_request, errors_as_json, check_access, release_large_body, handler_scope]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app[SERVICES], app[ACCESS], app[METRICS] = services, access, Metrics()
     app[LARGE_BODIES], app[HELD_INPUTS] = asyncio.Semaphore(MAX_LARGE_BODIES), HeldInputs()

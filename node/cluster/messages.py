@@ -19,6 +19,7 @@ from inference.engine.stats import EngineStats
 from node.cluster.inventory import Inventory
 from node.cluster.load import PipelineLoad, PromptDigest
 from node.cluster.methods import Method
+from node.cluster.requests import RequestSummary
 
 Replicas = int | Literal["auto"]
 
@@ -112,6 +113,9 @@ class NodeState:
     memory: MemoryUse = field(default_factory=MemoryUse)
     sequences: int = 0  # How many have a KV cache on this node.
     rtt_ms: dict[str, float] = field(default_factory=dict)  # By peer.
+    started_at: float = 0.0  # Unix time.
+    history: bytes = b""  # The digest of the events that it knows.
+    requests: RequestSummary = field(default_factory=RequestSummary)  # Of its own clients.
 
     @property
     def device_id(self) -> str:
@@ -195,6 +199,7 @@ class Unload:
 
     pipeline: str
     force: bool = False
+    why: str = ""  # For the cluster's history, if it was not a user's wish.
 
 
 @dataclass(frozen=True)

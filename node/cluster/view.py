@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from cachetools import FIFOCache
 
 from inference.core.failures import Failure, FailureKind
 from networking.membership.members import Membership
+from node.cluster.events import ClusterEvent, EventKind, departures, digest_of, merged, one_line
 from node.cluster.health import mutually_connected
 from node.cluster.messages import Condition, NodeState, Phase, PipelineStatus
 from node.cluster.methods import Codec
@@ -31,7 +33,8 @@ class ClusterView:
 
     def __init__(self, own: NodeState, membership: Membership) -> None:
         self.membership = membership
-        self.own = own
+        self.own = own = replace(own, started_at=time.time())
+        self.events: tuple[ClusterEvent, ...] = ()  # The cluster's history, oldest first.
         self._peers: dict[str, tuple[bytes, NodeState]] = {}  # Each state, encoded and decoded.
         self._departed_names = FIFOCache[str, str](NAMES_REMEMBERED)  # By id, for messages.
         self._departed: dict[str, tuple[float, NodeState]] = {}  # By name, with when each left.
@@ -76,6 +79,35 @@ class ClusterView:
             self.own = own
             self.membership.publish(_STATE_CODEC.encode(own), urgent=urgent)
             self._signal()
+
+    def record(
+        self,
+        kind: EventKind,
+        subject: str,
+        message: str,
+        nodes: Iterable[str] = (),
+        held: Iterable[str] = (),
+    ) -> None:
+        """Add a ClusterEvent. It follows all known ones, even if this node's clock is behind."""
+        when = max([time.time(), *(event.time + 0.001 for event in self.events[-1:])])
+        self.merge_events(
+            [ClusterEvent(when, kind, subject, one_line(message), (*nodes,), (*held,))]
+        )
+
+    def merge_events(self, events: Iterable[ClusterEvent]) -> None:
+        """Take `events` into the history, and log those that are news."""
+        before, self.events = self.events, merged(self.events, events)
+        # A new event that displaces another is the same occurrence, as a peer saw it sooner.
+        told = {(e.kind, e.subject) for e in before if e not in self.events and e > self.events[0]}
+        for event in self.events:
+            is_news = event not in before and (event.kind, event.subject) not in told
+            if is_news and event.time >= self.own.started_at:
+                log.info("%s", one_line(event.message))
+        self.update(urgent=False, history=digest_of(self.events))
+
+    def departures(self) -> list[ClusterEvent]:
+        """The events of the nodes that left recently and are still away. All nodes agree on it."""
+        return departures(self.events, {node.name for node in self.nodes.values()}, time.time())
 
     async def changed(self) -> None:
         """Wait for the next change to any node's state."""

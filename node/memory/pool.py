@@ -12,6 +12,7 @@ from inference.core.footprint import KV_BITS, KvBits, MemoryDemand
 from inference.core.spec import PipelineSpec
 from inference.scheduler.memory import Shortage
 from node.cluster import messages
+from node.cluster.events import EventKind
 from node.cluster.messages import Phase, PrefixLease, QueuedLoad, Reserve
 from node.cluster.methods import Method, ReplyT
 from node.cluster.rpc import Rpc
@@ -158,6 +159,11 @@ class MemoryPool:
             cancellations = (self.rpc.call(heads[v], messages.CANCEL_EVICTION, v) for v in marked)
             await asyncio.gather(*cancellations, return_exceptions=True)
             raise
+        for evicted in (v for v in victims if v.pipeline in marked and v.model != spec.model):
+            what = f"A replica of {evicted.model}" if evicted.is_extra else evicted.model
+            purpose = f"the requests to {spec.model}" if method is messages.RESIZE else spec.model
+            message = f"{what} was evicted, to make room for {purpose}."
+            self.view.record(EventKind.EVICTED, evicted.model, message)
 
 
 class PipelineAllocator:

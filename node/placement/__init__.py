@@ -9,6 +9,7 @@
 - policy/: the decisions, as pure functions
 - profiler: measures each device's speed and each link's bandwidth
 - tensor_mode, thunderbolt: gather what planning a tensor-parallel group needs
+- reasons: explains a placement to users, and records loads in the cluster's history
 - background: preloads pinned models, and moves idle ones when a node joins
 - listing: where each model would run, for model lists and `node plan`
 - offline: plans for hypothetical Macs, with no running node

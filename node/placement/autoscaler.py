@@ -153,7 +153,8 @@ class Autoscaler:
     async def _unload(self, specs: list[PipelineSpec]) -> None:
         async def unload(spec: PipelineSpec) -> None:
             with suppress(Failure):  # Its head is lost.
-                await self._rpc.call(spec.head, messages.UNLOAD, Unload(spec.id))
+                request = Unload(spec.id, why="the others are enough")
+                await self._rpc.call(spec.head, messages.UNLOAD, request)
 
         await together(*map(unload, specs))
 

@@ -51,7 +51,7 @@ async def preload(
 
 
 async def rebalance(view: ClusterView, placer: Placer) -> None:
-    """After a node joins, move each pipeline if that is clearly faster.
+    """After a node joins, move each pipeline if that is clearly faster, or --min-nodes asks.
 
     A pipeline is reviewed once for each join, when it is next idle.
     """
@@ -70,4 +70,4 @@ async def rebalance(view: ClusterView, placer: Placer) -> None:
             if placement.phase is Phase.READY and placement.idle_since is not None:
                 to_review.discard(placement.spec.id)
                 if placer.is_placer_of(placement.spec.model):
-                    await placer.move_if_faster(placement.spec)
+                    await placer.move_if_better(placement.spec)

@@ -35,6 +35,7 @@ from node.models.resolver import DraftResolver
 from node.placement.load_queue import LoadQueue, MustWait
 from node.placement.planner import Planner, Proposal
 from node.placement.policy.plans import placer_of
+from node.placement.reasons import record_failed_load, record_load, wanted_nodes
 from node.placement.replicas import ReplicaDirectory
 from node.placement.starter import PipelineStarter
 
@@ -128,7 +129,7 @@ class Placer:
                 if not failure.kind.is_disk_fault or failure.node or not nodes:
                     raise
 
-    async def unload(self, model: str, *, force: bool = False) -> bool:
+    async def unload(self, model: str, *, force: bool = False, why: str = "") -> bool:
         """Unload `model`, and wait until its memory is free. False if it was not loaded.
 
         Running requests finish first, unless `force` is set.
@@ -138,7 +139,7 @@ class Placer:
         was_loaded, unloaded = bool(specs), set[str]()
         while specs:
             await together(
-                *(self._rpc.call(s.head, messages.UNLOAD, Unload(s.id, force)) for s in specs)
+                *(self._rpc.call(s.head, messages.UNLOAD, Unload(s.id, force, why)) for s in specs)
             )
             await self._view.membership.refresh()
             unloaded |= {spec.id for spec in specs}
@@ -160,10 +161,11 @@ class Placer:
     async def start_beside(self, first: PipelineStatus, proposal: Proposal) -> None:
         """Start a further replica, with what the load of `first` has set."""
         spec = await self._starter.start(proposal)
+        record_load(self._view, spec)
         await self._carry_over(self._view.serving(spec.model) or first, spec)
 
-    async def move_if_faster(self, old: PipelineSpec) -> None:
-        """Move `old` to nodes on which it is clearly faster, unless it is pinned or busy."""
+    async def move_if_better(self, old: PipelineSpec) -> None:
+        """Move `old` if it is idle and `Planner.improve` finds a better pipeline."""
         try:
             await self._placing.run(old.model, lambda: self._move(old))
         except Exception as error:  # noqa: BLE001 (no model's files may end the node)
@@ -249,6 +251,8 @@ class Placer:
             if not isinstance(error, Failure):
                 log.exception("Placing %r failed", request.model)
             failure = as_failure(error)
+            if not isinstance(failure, MustWait):
+                record_failed_load(self._view, request.model, failure)
             # Remember only the model's own faults: not a lack of memory, or a lost peer.
             caused_by_request = request.required_mode or failure.param == "prompt"
             if failure.kind.is_remembered and not caused_by_request:
@@ -270,13 +274,17 @@ class Placer:
         self._require_a_caller(request.model)
         # The old pipeline ends only after planning, so that a refusal leaves it loaded.
         if existing and not self._is_acceptable(request, existing):
-            await self.unload(request.model)  # Its replies finish on the weights that began them.
+            why = "its files changed" if request.accepts(existing) else "another mode was asked for"
+            # Its replies finish on the weights that began them.
+            await self.unload(request.model, why=why)
             spec = await self._place(request, unable)  # Draining takes long, so plan again.
         else:
             if existing:
                 await self._hand_over(existing, proposal.spec)
             check = partial(self._require_a_caller, request.model)
             spec = await self._starter.start_or_replan(request, info, proposal, unable, check)
+            moved = f"to hold {request.prompt:,} tokens" if existing else ""
+            record_load(self._view, spec, moved)
         await self._carry_over(old, spec)
         return spec
 
@@ -322,7 +330,13 @@ class Placer:
         if not (spec := await self.planner.improve(old, info)):
             return old
         status = next((p for p in self._view.placements(old.model) if p.spec.id == old.id), None)
+        is_wider = len(old.stages) < min(len(spec.stages), wanted := wanted_nodes(self._view, old))
+        if is_wider and status and status.pinned and not status.requests:
+            await self._hand_over(old, spec)  # A pin refuses eviction.
+            await self._view.membership.refresh()
         await self._starter.start(Proposal(spec, [LoadedModel(old.id, old.model, {}, None)]))
+        why = f"since it is to run on {wanted} nodes" if is_wider else "where it is clearly faster"
+        record_load(self._view, spec, why)
         await self._carry_over(status, spec)
         return spec
 

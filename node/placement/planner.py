@@ -23,6 +23,7 @@ from node.placement.policy.queueing import ahead_of, choose_claim, without_claim
 from node.placement.policy.scaling import devices_of
 from node.placement.policy.tensor_groups import GroupPlan, TensorGroupOptions
 from node.placement.profiler import Profiler
+from node.placement.reasons import wanted_nodes, with_circumstances
 from node.placement.tensor_mode import find_groups
 
 SETTLE_SECONDS = 1.0  # The longest that planning waits for new nodes to connect to the others.
@@ -122,10 +123,11 @@ class Planner:
         )
         if groups and isinstance(plan, GroupPlan):
             spec = groups.applied_to(spec)
-        return Proposal(spec, admission.victims)
+        evicting = (victim.pipeline for victim in admission.victims)
+        return Proposal(with_circumstances(view, spec, evicting), admission.victims)
 
     async def improve(self, old: PipelineSpec, info: ModelInfo) -> PipelineSpec | None:
-        """A pipeline on other nodes that is clearly faster and evicts nothing, if there is one."""
+        """A pipeline that evicts nothing, and is clearly faster or nearer to `min_nodes` nodes."""
         if old.group or self._pool.is_extra(old):
             return None
         nodes, placed = self._view.nodes, self._view.placements(old.model)
@@ -139,7 +141,8 @@ class Planner:
             profile, available, len(old.stages), context
         )
         faster = staying and new.spec.seconds < CLEARLY_FASTER * staying.seconds
-        is_better = faster and not new.victims and new.spec.nodes != old.nodes
+        wider = len(old.stages) < min(len(new.spec.stages), wanted_nodes(self._view, old))
+        is_better = (faster or wider) and not new.victims and new.spec.nodes != old.nodes
         return replace(new.spec, replica=old.replica) if is_better else None
 
     async def further_replica(

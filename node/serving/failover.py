@@ -9,6 +9,7 @@ from inference.core.concurrency import within
 from inference.core.failures import Failure, FailureKind
 from inference.core.request import EngineRequest
 from inference.core.spec import Mode, PipelineSpec
+from node.cluster.events import EventKind, listed
 from node.cluster.messages import Condition
 from node.memory.pool import MemoryPool
 from node.placement.load_queue import MAX_QUEUE_SECONDS
@@ -164,12 +165,16 @@ class Failover:
                 is_away = names_a_node or self._missing(old)
                 if not (is_away and failure.kind.may_clear_when_a_node_returns):
                     raise
+                if not why and (away := [view.name_of(node) for node in self._missing(old)]):
+                    message = f"{old.model} waits for {listed(away)}, and cannot run elsewhere."
+                    view.record(EventKind.WAITING, old.model, message, away)
                 why = str(failure)
                 await within(RETRY_SECONDS, self._until_members_differ(members))
                 continue
             return spec
         names = ", ".join(repr(view.name_of(node)) for node in self._missing(old))
         gone = f"{names} went away and did not return in {RETURN_SECONDS:.0f} s." if names else loss
+        view.record(EventKind.FAILED, old.model, f"The replies of {old.model} failed. {gone}")
         raise Failure(FailureKind.NODE_MISSING, f"{gone} {why}".strip())
 
     async def _until_members_differ(self, members: tuple[str, ...]) -> None:

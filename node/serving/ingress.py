@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from inference.core.concurrency import Mailbox
@@ -20,12 +20,14 @@ from inference.scheduler.scheduler import MAX_RUNNING
 from node.cluster import messages
 from node.cluster.inventory import ModelRevision
 from node.cluster.messages import Generate, RunJob
+from node.cluster.requests import RequestState, RequestStatus
 from node.memory.pool import MemoryPool
 from node.models.registry import ModelRegistry
 from node.models.resolver import ModelResolver
 from node.placement.placer import Placer
 from node.serving.failover import Failover
 from node.serving.relay import OpenReply, Relay
+from node.serving.tracking import RequestTracker, TrackedRequest
 
 MAX_SEQUENCES_PER_REQUEST = MAX_RUNNING // 2  # Running at once, so that other requests get in.
 
@@ -51,10 +53,12 @@ class Reply:
         request: Request,
         tokenized: TokenizedRequest,
         ttl: float | None,
+        client: str,
         ingress: "Ingress",
     ) -> None:
         self.model, self._request, self._tokenized = model, request, tokenized
-        self._ttl, self._ingress = ttl, ingress
+        self._ttl, self._client, self._ingress = ttl, client, ingress
+        self._tracked: TrackedRequest | None = None
         self._started: float | None = None
         self._first_token_at: float | None = None
         self._cached: dict[OutputProcessor, int] = {}
@@ -87,30 +91,37 @@ class Reply:
 
     async def events(self) -> AsyncGenerator[Event]:
         """Yield all sequences' events, then the Usage. Closing this cancels on every node."""
-        await self.ready()
-        outbox = Mailbox[Event | None]()
-        tasks = [asyncio.create_task(self._run_sequence(each, outbox)) for each in self._processors]
-        try:
-            running = len(tasks)
-            while running:
-                for event in await outbox.take_all():
-                    if event:
-                        yield event
-                    else:
-                        running -= 1
-        finally:
-            for task in tasks:
-                task.cancel()
+        with self._ingress.requests.track(self.model, self._client) as tracked:
+            self._tracked, tracked.prompt_tokens = tracked, self.prompt_tokens
+            async with tracked.cancellable():
+                await self.ready()
+            outbox = Mailbox[Event | None]()
+            runs = (self._run_sequence(each, outbox, tracked) for each in self._processors)
+            tasks = list(map(asyncio.create_task, runs))
+            try:
+                running = len(tasks)
+                while running:
+                    for event in await outbox.take_all():
+                        if event:
+                            yield event
+                        else:
+                            running -= 1
+            finally:
+                for task in tasks:
+                    task.cancel()
         yield self.usage()
 
+    def status(self) -> RequestStatus | None:
+        return self._tracked.status() if self._tracked else None
+
     async def _run_sequence(
-        self, processor: OutputProcessor, outbox: Mailbox[Event | None]
+        self, processor: OutputProcessor, outbox: Mailbox[Event | None], tracked: TrackedRequest
     ) -> None:
         """Put one sequence's events in `outbox`, and then None."""
         try:
-            attempt = partial(self._stream_from, processor, outbox)
+            attempt = partial(self._stream_from, processor, outbox, tracked)
             prompt, run = len(processor.engine_request().prompt), self._ingress.failover.run
-            async with self._running:
+            async with tracked.cancellable(), self._running:
                 await run(
                     self.model,
                     attempt,
@@ -123,20 +134,29 @@ class Reply:
             outbox.close(as_failure(error))
 
     async def _stream_from(
-        self, processor: OutputProcessor, outbox: Mailbox[Event | None], spec: PipelineSpec
+        self,
+        processor: OutputProcessor,
+        outbox: Mailbox[Event | None],
+        tracked: TrackedRequest,
+        spec: PipelineSpec,
     ) -> None:
         """One attempt: continue the sequence on the pipeline `spec`."""
-        call = Generate(
-            spec.id, processor.engine_request(), self._ttl, self._ingress.pool.view.own.id
-        )
-        async with aclosing(self._ingress.rpc.stream(spec.head, messages.GENERATE, call)) as stream:
-            async for output in stream:
+        request = replace(processor.engine_request(), reports_progress=True)
+        call = Generate(spec.id, request, self._ttl, self._ingress.pool.view.own.id)
+        outputs = self._ingress.rpc.stream(spec.head, messages.GENERATE, call)
+        async with aclosing(outputs), tracked.attempt() as sequence:
+            async for output in outputs:
                 if output.tokens and not self._first_token_at:
                     self._first_token_at = time.perf_counter()
-                if output.tokens:  # Keep the first count: a replay's includes the reply so far.
-                    self._cached.setdefault(processor, output.cached)
+                # Keep the first count: a replay's includes the reply so far.
+                if output.tokens and processor not in self._cached:
+                    self._cached[processor] = output.cached
+                    tracked.cached_tokens = self._cached_tokens()
+                before = len(processor.reply)
                 for event in processor.feed(output):
                     outbox.put(event)
+                tracked.completion_tokens += len(processor.reply) - before
+                tracked.observe(sequence, output)
                 if processor.finished:
                     return
 
@@ -164,22 +184,24 @@ class Ingress:
     ) -> None:
         self.pool, self.rpc, self.placer = pool, pool.rpc, placer
         self.failover = Failover(pool, placer)
+        self.requests = RequestTracker(pool.view, pool.rpc)
         self._registry, self._resolver = registry, resolver
         self._relay = Relay(pool.view, pool.rpc, self._open_here, self.failover.counted)
 
-    async def open(self, request: Request) -> OpenReply:
+    async def open(self, request: Request, client: str = "this node") -> OpenReply:
         """Validate and tokenize a request. Bad input is refused before any weights are loaded.
 
         If this node's disk cannot hold the model's tokenizer, another node does the work.
+        `client` is how the list of requests names the sender.
         """
         try:
-            return await self._open_here(request)
+            return await self._open_here(request, client)
         except Failure as failure:
             if failure.kind.is_disk_fault and (relayed := await self._relay.open(request)):
                 return relayed
             raise
 
-    async def _open_here(self, request: Request) -> Reply:
+    async def _open_here(self, request: Request, client: str) -> Reply:
         name, request = request.model, self._resolver.apply(request)
         model = self._resolver.resolve(request.model)
         if not (kind := await self._registry.kind(model)).generates:
@@ -188,7 +210,7 @@ class Ingress:
         tokenized = await self._tokenize(model, request, fingerprint, input_processor)
         ttl = self._resolver.defaults(name).ttl
         profile_ttl = None if ttl == self._resolver.defaults(model).ttl else ttl
-        return Reply(model, request, tokenized, profile_ttl, self)
+        return Reply(model, request, tokenized, profile_ttl, client, self)
 
     async def tokenize_for(self, spec: PipelineSpec, request: Request) -> TokenizedRequest:
         """Tokenize a request with the files that the pipeline `spec` has loaded."""
@@ -211,11 +233,15 @@ class Ingress:
         prompt_lengths = [len(each.prompt) for each in engine_requests if each.choice == 0]
         return TokenizedRequest(fingerprint, processors, prompt_lengths)
 
-    async def run_job(self, model: str, job: Job) -> JobResult:
-        """Run a job on a model that does not generate."""
+    async def run_job(self, model: str, tracked: TrackedRequest, job: Job) -> JobResult:
+        """Run one of the jobs of the request `tracked`, on a model that does not generate."""
 
         async def attempt(spec: PipelineSpec) -> JobResult:
             call = RunJob(spec.id, job, self.pool.view.own.id)
-            return await self.rpc.call(spec.head, messages.RUN_JOB, call)
+            async with tracked.attempt(RequestState.RUNNING):
+                return await self.rpc.call(spec.head, messages.RUN_JOB, call)
 
-        return await self.failover.run(model, attempt)
+        async with tracked.cancellable():
+            result = await self.failover.run(model, attempt)
+        tracked.prompt_tokens += result.tokens
+        return result

@@ -9,9 +9,11 @@ from inference.core.failures import Failure
 from inference.core.outputs import Event, Usage
 from inference.core.request import Request
 from node.cluster.methods import Codec, Method
+from node.cluster.requests import RequestStatus
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 
+_CLIENT = "another node"  # As a relayed request is listed.
 # By name, since on the wire several types of event look alike.
 _EVENT_CODECS = {kind.__name__: Codec[Event](kind) for kind in get_args(Event)}
 
@@ -29,6 +31,9 @@ class OpenReply(Protocol):
 
     def usage(self) -> Usage:
         """The token counts and timings so far."""
+
+    def status(self) -> RequestStatus | None:
+        """What it is doing, if this node knows."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,9 @@ class RelayedReply:
     def usage(self) -> Usage:
         return self._usage
 
+    def status(self) -> None:
+        """The peer tracks it."""
+
 
 class Relay:
     """Passes this node's requests to a peer, and serves those of peers through `open_here`.
@@ -81,7 +89,7 @@ class Relay:
         self,
         view: ClusterView,
         rpc: Rpc,
-        open_here: Callable[[Request], Awaitable[OpenReply]],
+        open_here: Callable[[Request, str], Awaitable[OpenReply]],
         counted: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._view, self._rpc, self._open_here, self._counted = view, rpc, open_here, counted
@@ -113,11 +121,11 @@ class Relay:
         return RelayedReply(accepted.model, accepted.prompt_tokens, stream, unstarted)
 
     async def _validate(self, request: Request) -> Accepted:
-        reply = await self._open_here(request)
+        reply = await self._open_here(request, _CLIENT)
         return Accepted(reply.model, reply.prompt_tokens)
 
     async def _serve(self, request: Request) -> AsyncGenerator[RelayedEvent]:
-        reply = await self._open_here(request)
+        reply = await self._open_here(request, _CLIENT)
         async with aclosing(reply.events()) as events:
             async for event in events:
                 kind = type(event).__name__

@@ -6,6 +6,7 @@ from inference.backend.gateway import Backend
 from inference.core.concurrency import together, within
 from inference.prefix_cache.disk import DiskCache
 from node.base.config import Config
+from node.cluster.history import HistorySync
 from node.cluster.messages import Condition
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
@@ -50,11 +51,14 @@ class Services:
         self.autoscaler = Autoscaler(self.pool, self.placer)
         self.ingress = Ingress(self.pool, self.registry, self.resolver, self.placer)
         self._health_monitor = HealthMonitor(self.stages, self.pipelines, backend)
+        self._history = HistorySync(view, self.rpc)
         serve_offers(view, self.rpc)
 
     async def run(self) -> None:
         await together(
             self._health_monitor.run(),
+            self._history.run(),
+            self.ingress.requests.run(),
             self.registry.run(),
             self.settings.run(),
             self.profiler.run(),
@@ -74,7 +78,8 @@ class Services:
                 await asyncio.sleep(0.05)
 
         self.view.update(condition=Condition.LEAVING)
-        await within(DRAIN_SECONDS, finish())
+        # The refresh lets peers tell this from a crash, even if there is nothing to wait for.
+        await together(self.view.membership.refresh(), within(DRAIN_SECONDS, finish()))
         await within(FINAL_OFFLOAD_SECONDS, self.stages.offload())
 
     async def _announce_settings(self) -> None:

@@ -30,6 +30,7 @@ from inference.spec_decode.proposers import DraftModelProposer, PromptLookupProp
 from inference.spec_decode.sparse_prefill import sparsify_prompt
 from node.base.tasks import Lifetime
 from node.cluster import messages
+from node.cluster.events import EventKind
 from node.cluster.load import LoadTracker, PipelineLoad, PromptDigest, RecentPrompts
 from node.cluster.messages import (
     AskLoad,
@@ -50,6 +51,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
 RELIEF_SECONDS = 3.0  # How long a node needs to report memory that has just been freed.
+_TOLD_ELSEWHERE = (FailureKind.NODE_LOST, FailureKind.PIPELINE_LOST)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Pipeline:
         self._load, self._recent = LoadTracker(), RecentPrompts()
         self._choices = Counter[str]()  # By ingress.
         self._is_evicted = False
+        self._why_unloaded = ""
         self._clock = asyncio.get_running_loop().time
         self._started, self._turn_ends = self._clock(), math.inf
         self._is_reading_weights = True
@@ -182,8 +185,9 @@ class Pipeline:
         if self.phase is Phase.READY:
             self.usage.restart_idle_timer()
 
-    async def unload(self, *, force: bool = False) -> None:
+    async def unload(self, *, force: bool = False, why: str = "") -> None:
         """End after the running requests, or at once if `force`, and wait for the release."""
+        self._why_unloaded = why or "that was asked for"
         if force or self.phase is Phase.LOADING:
             self._enter(Phase.DRAINING)
             message = f"{self.spec.model!r} was unloaded. Ask again to load it."
@@ -315,6 +319,7 @@ class Pipeline:
             if self.usage.idle_since is None and self._engine:
                 self._engine.stop_newest(out_of_memory())
             elif not self._host.pool.is_kept(self.spec):
+                self._why_unloaded = "a machine was short of memory"
                 self._retiring.set()
 
     async def _until_ended(self) -> None:
@@ -332,12 +337,14 @@ class Pipeline:
         while True:
             while not (self._must_unload() or self._is_superseded()):
                 await within(POLL_SECONDS, self._retiring.wait())
+            why = self._why_it_must_go()
             self._enter(Phase.DRAINING)
             changed = self._view.until(lambda: self._can_hand_over() or self._is_needed_again())
             await race(self.usage.until_idle(), changed)
             if not self._is_needed_again():
                 break
             self._enter(Phase.READY)
+        self._why_unloaded = self._why_unloaded or why
         # Shrinking by 0 waits for the stages to save the last reply's blocks.
         await within(POLL_SECONDS, self.shrink_prefix_cache(ShrinkPrefixCache(self.spec.id, 0)))
         raise pipeline_gone()
@@ -345,6 +352,14 @@ class Pipeline:
     def _must_unload(self) -> bool:
         is_leaving = bool(self._nodes_in(Condition.LEAVING))
         return self._retiring.is_set() or self._has_expired() or is_leaving or self._must_give_way()
+
+    def _why_it_must_go(self) -> str:
+        """For the history. Empty if a node is leaving, which has its own event."""
+        if self._has_expired():
+            return f"it was idle for {self.ttl:g} s"
+        if self._must_give_way():
+            return "its turn was over, and another model waited for its memory"
+        return "another pipeline of it stays" if self._is_superseded() else ""
 
     def _has_expired(self) -> bool:
         """Whether all of its model's replicas have been idle for its ttl."""
@@ -397,6 +412,16 @@ class Pipeline:
         self.phase = phase
         self._host.publish(True)
 
+    def _record_end(self, reason: Failure) -> None:
+        """The placer records a move or a failed load, and whoever evicts records that."""
+        model = self.spec.model
+        what = f"A replica of {model}" if self._other_replicas() else model
+        if self._why_unloaded and not self._is_evicted:
+            message = f"{what} was unloaded, since {self._why_unloaded}."
+            self._view.record(EventKind.UNLOADED, model, message)
+        elif self._ready.is_set() and reason.kind not in _TOLD_ELSEWHERE:
+            self._view.record(EventKind.FAILED, model, f"{what} failed. {reason}")
+
     async def _clean_up(self, reason: Failure) -> None:
         planned = self.phase is Phase.DRAINING
         if planned:
@@ -410,6 +435,7 @@ class Pipeline:
             with logging_errors(f"Announcing the end of {self.spec.model!r}"):
                 self._enter(Phase.DRAINING)
                 self.usage.cancel_eviction()
+                self._record_end(reason)
             if self._engine:
                 with logging_errors(f"Ending the requests to {self.spec.model!r}"):
                     self._engine.fail(reason)

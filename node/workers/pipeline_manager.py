@@ -80,7 +80,7 @@ class PipelineManager:
 
     async def _unload(self, request: Unload) -> None:
         if pipeline := self._pipelines.get(request.pipeline):
-            await pipeline.unload(force=request.force)
+            await pipeline.unload(force=request.force, why=request.why)
 
     async def _evict(self, pipeline: str) -> None:
         if pipeline in self._pipelines:

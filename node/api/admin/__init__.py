@@ -3,6 +3,7 @@
 - routes.py: health, the cluster's state, metrics, settings, the prefix cache, warm-up, shutdown
   and key rotation.
 - model_routes.py: planning, loading, unloading, pulling and removing a model.
+- request_routes.py: listing and cancelling requests.
 - cluster.py: the cluster's state as JSON.
 
 Of `node.api` it imports `common`, and `openai` for the warm-up request.

@@ -1,16 +1,20 @@
 """The cluster's state as JSON, for /v1/cluster and the viewer."""
 
 import math
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
 from node.api.common.body import Json
+from node.api.common.progress import progress_json
 from node.cluster.messages import NodeState, Phase, PipelineStatus
+from node.cluster.requests import RequestStatus
 from node.cluster.view import ClusterView
 from node.placement.listing import progress_of
+from node.placement.reasons import current_reason
 
 
 def describe_cluster(view: ClusterView) -> Json:
-    """The nodes, links and placements in this node's view, and the peers that it rejected."""
+    """All that is in this node's view, and the peers that it rejected."""
     nodes = view.nodes
     queue = [load for node in nodes.values() for load in node.queued_loads]
     return {
@@ -22,9 +26,36 @@ def describe_cluster(view: ClusterView) -> Json:
             for other, rtt in sorted(nodes[node].rtt_ms.items())
             if other in nodes
         ],
-        "placements": [describe_placement(placement, nodes) for placement in view.placements()],
+        "placements": [describe_placement(placement, view) for placement in view.placements()],
         "queue": [load.model for load in sorted(queue, key=lambda load: (load.ticket, load.model))],
         "left_out": [vars(rejected_peer) for rejected_peer in view.membership.rejected_peers],
+        "departed": [
+            {"id": left.subject, "name": name, "time": left.time, "message": left.message}
+            for left in view.departures()
+            for name in left.nodes
+        ],
+        "events": [{"time": e.time, "kind": e.kind, "message": e.message} for e in view.events],
+        "requests": describe_requests({n: nodes[n].requests.shown for n in nodes}, view),
+        "active_requests": sum(node.requests.active for node in nodes.values()),
+    }
+
+
+def describe_requests(
+    by_node: Mapping[str, Iterable[RequestStatus]], view: ClusterView
+) -> list[Json]:
+    """The requests under way, oldest first, and then those that ended, newest first."""
+    every = [describe_request(r, view.name_of(node)) for node, own in by_node.items() for r in own]
+    return sorted(
+        every, key=lambda r: (r["ended"], r["started"] * (-1 if r["ended"] else 1), r["id"])
+    )
+
+
+def describe_request(request: RequestStatus, node_name: str) -> Json:
+    described = vars(request) | {"node": node_name, "ended": request.state.has_ended}
+    del described["progress"]
+    return described | {
+        "seconds": vars(request.seconds),
+        "prompt_progress": request.progress and progress_json(request.progress),
     }
 
 
@@ -45,9 +76,9 @@ def _describe_node(node: NodeState) -> Json:
     }
 
 
-def describe_placement(placement: PipelineStatus, nodes: dict[str, NodeState]) -> Json:
+def describe_placement(placement: PipelineStatus, view: ClusterView) -> Json:
     """One placement. Its stages' layer ranges are half open."""
-    spec = placement.spec
+    spec, nodes = placement.spec, view.nodes
     described = {
         "id": spec.id,
         "model": spec.model,
@@ -57,7 +88,7 @@ def describe_placement(placement: PipelineStatus, nodes: dict[str, NodeState]) -
         "pinned": placement.pinned,
         "ttl": None if placement.ttl == math.inf else placement.ttl,
         "stages": [{"node": s.node, "layers": [s.start, s.stop]} for s in spec.stages],
-        "why": spec.why,
+        "why": current_reason(view, spec),
         "kv_bits": spec.kv_bits,
         "draft": spec.speculation.model or ("lookup" if spec.speculation.lookup else "off"),
         "activity": _describe_activity(placement, nodes),

@@ -79,7 +79,7 @@ async def load(request: web.Request) -> web.Response:
         await services.placer.set_idle_ttl(model, body.ttl)
     await view.membership.refresh()
     placement = view.serving(model) or PipelineStatus(spec, Phase.DRAINING)
-    return web.json_response(describe_placement(placement, view.nodes))
+    return web.json_response(describe_placement(placement, view))
 
 
 @routes.post("/v1/cluster/unload")

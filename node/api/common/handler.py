@@ -15,6 +15,7 @@ from node.api.common.exchange import Exchange, without_broken_calls
 from node.api.common.http import SERVICES, read_json
 from node.api.common.image_urls import inline_images
 from node.api.common.metrics import ANSWERED, record_usage
+from node.api.common.progress import HANDLER_SCOPE, client_of
 from node.api.common.streaming import stream
 from node.api.common.uploads import end_turn
 
@@ -34,7 +35,7 @@ async def answer(request: web.Request, exchange: Exchange) -> web.StreamResponse
 async def _events(request: web.Request, exchange: Exchange) -> AsyncGenerator[Event]:
     """The reply's events, from the ingress. Also records its usage, and applies `keep_seconds`."""
     services = request.app[SERVICES]
-    reply = await services.ingress.open(exchange.request)
+    reply = await services.ingress.open(exchange.request, client_of(request))
     end_turn(request)
     exchange.model, exchange.prompt_tokens = reply.model, reply.prompt_tokens
     usage = None
@@ -71,4 +72,6 @@ async def job_runner(request: web.Request, name: str | None, kind: ModelKind) ->
     if (found := await services.registry.kind(model)) is not kind:
         raise wrong_model_kind(model, found)
     end_turn(request)
-    return model, partial(services.ingress.run_job, model)
+    tracking = services.ingress.requests.track(model, client_of(request))
+    tracked = request[HANDLER_SCOPE].enter_context(tracking)
+    return model, partial(services.ingress.run_job, model, tracked)

@@ -22,6 +22,7 @@ from networking import PROTOCOL_VERSION
 from networking.discovery.mdns import Announcement
 from networking.membership.members import Membership
 from node.cluster import messages
+from node.cluster.history import HistorySync
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.memory.pool import MemoryPool
@@ -77,7 +78,8 @@ class SimulatedNode:
         self.autoscaler = Autoscaler(pool, self.placer)
         self._failover = Failover(pool, self.placer)
         world.network.servers[name] = membership.on_greeting, rpc.answer
-        loops = membership.run(), health_monitor.run(), rebalance(view, self.placer)
+        history = HistorySync(view, rpc)
+        loops = membership.run(), history.run(), health_monitor.run(), rebalance(view, self.placer)
         self.free_memory = 2**40  # The machine's, in bytes.
         context = copy_context()
         context.run(_NODE.set, self)

@@ -113,10 +113,10 @@ def test_a_relayed_request_and_its_events_arrive_unchanged():
         for event in events:
             yield event
 
-    async def refuse(_):
+    async def refuse(*_):
         raise disk_full("full")
 
-    async def accept(received):
+    async def accept(received, _):
         assert received == request
         return SimpleNamespace(model="x", prompt_tokens=3, events=generate, usage=lambda: usage)
 
