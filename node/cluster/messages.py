@@ -86,6 +86,7 @@ class Lease:
     loaded: int = 0  # The bytes of weights loaded so far.
     is_retained: bool = False  # A lost pipeline's weights, held for the next. It counts as free.
     prefixes: int = 0  # Bytes of prefix cache beyond `size`, which count as free.
+    fetched: float = 0.0  # The furthest that a download of its weights has come, from 0 to 1.
 
 
 @dataclass(frozen=True)

@@ -83,10 +83,11 @@ class Services:
         await within(FINAL_OFFLOAD_SECONDS, self.stages.offload())
 
     async def _announce_settings(self) -> None:
-        """Announce pipelines again when settings change, since they carry a pin and a ttl."""
+        """When settings change, announce what shows them: pipelines and the list of models."""
         while True:
             await self.settings.changed()
             self.pipelines.publish(True)
+            self.view.update(inventory=self.view.own.inventory.next_version())
 
     def _default_ttl(self, model: str) -> float | None:
         own = self.settings.of(model).ttl

@@ -73,6 +73,7 @@ def _describe_node(node: NodeState) -> Json:
         "allows_tensor": node.allows_tensor,
         "settings_problem": node.settings_problem,
         "transfers": [vars(transfer) for transfer in node.inventory.transfers],
+        "models_version": node.inventory.version,
     }
 
 
