@@ -71,7 +71,8 @@ _WRAPPER = rf"<(?:{'|'.join(_WRAPPERS)})>{SPACE}"
 # where the answer begins, since JSON later on is more likely an example.
 UNMARKED_ANYWHERE = ("<function=", *(f"<{name}>" for name in _WRAPPERS))
 UNMARKED_AT_START = ("{", "[", "```")
-_UNMARKED = regex.compile(rf"(?:{_WRAPPER})?(?:{_JSON_HEADER}|{_XML_HEADER})")
+_NAME_LAST = regex.compile(rf'{_FENCE}(?:\[{SPACE})?\{{{SPACE}"arguments"{SPACE}:')
+_UNMARKED = regex.compile(rf"(?:{_WRAPPER})?(?:{_JSON_HEADER}|{_XML_HEADER}|{_NAME_LAST.pattern})")
 
 _NOT_SPACE, _BRACE, _QUOTE = regex.compile(r"\S"), regex.compile(r"\{"), regex.compile("[\"']")
 _JSON_START = regex.compile(rf"{_FENCE}(?=(?:\[{SPACE})?\{{)")
@@ -105,11 +106,11 @@ CallPart = CallStart | CallArguments | ToolCall | str  # A string is text that i
 
 
 def begins_call(text: str, at: int, names: Sequence[str]) -> bool | None:
-    """Whether a call of one of `names` begins at `at`. None if that depends on what follows."""
+    """Whether a call of one of `names` may begin at `at`. None if more text is needed to tell."""
     found = _UNMARKED.match(text, at, partial=True)
     if found and found.partial:
         return None
-    return bool(found and found["name"].removeprefix("functions.") in names)
+    return bool(found and (not found["name"] or found["name"].removeprefix("functions.") in names))
 
 
 class CallParser:
@@ -124,16 +125,16 @@ class CallParser:
         reply_format: ReplyFormat,
         tools: Sequence[Tool],
         *,
-        is_marked: bool = True,
+        only: Sequence[str] | None = None,
         header: str = "",
     ) -> None:
-        """Without `is_marked`, the model left out its start marker, so no end marker is due.
+        """With `only`, the model left out its start marker, and only those tools' calls count.
 
         `header` is the start of the call, where the reply's parser has read that already.
         """
         self._reply_format, self._tools = reply_format, {tool.name: tool for tool in tools}
-        self._is_marked = is_marked
-        self._needs_end = is_marked and bool(reply_format.call_end)
+        self._only, self._is_marked = only, only is None
+        self._needs_end = self._is_marked and bool(reply_format.call_end)
         ends = [*map(regex.escape, reply_format.call_ends), END]
         self._end = regex.compile("|".join(ends))
         if reply_format.call_start != BARE_CALL:
@@ -183,6 +184,8 @@ class CallParser:
         while True:
             whole = None
             if header := (yield from scanner.take(_HEADER)):
+                if not self._counts(header["name"]):
+                    raise Malformed
                 yield from self._stream_arguments(header["name"], is_xml=bool(header["xml"]))
             else:
                 whole = yield from self._read_json()
@@ -201,10 +204,13 @@ class CallParser:
                 return
 
     def _is_call_next(self) -> Parser[bool]:
-        if self._needs_end and (yield from self._scanner.peek(_JSON_START)):
+        if (yield from self._scanner.peek(_JSON_START if self._needs_end else _NAME_LAST)):
             return True
         header = yield from self._scanner.peek(_HEADER)
-        return bool(header and (self._is_marked or self._tool_name(header["name"]) in self._tools))
+        return bool(header and self._counts(header["name"]))
+
+    def _counts(self, name: str) -> bool:
+        return self._only is None or self._tool_name(name) in self._only
 
     def _stream_arguments(self, name: str, *, is_xml: bool) -> Parser[None]:
         scanner, boundary = self._scanner, self._boundary.pattern
@@ -251,6 +257,8 @@ class CallParser:
         calls = []
         for each in parsed if isinstance(parsed, list) and parsed else [parsed]:
             name, arguments = _name_and_arguments(each)
+            if not self._counts(name):
+                raise Malformed
             calls.append((name, _as_arguments(arguments, self._type_of(name))))
         for name, arguments in calls:
             self._open_call(name)

@@ -25,16 +25,19 @@ _LAYOUTS = (
 _ENDS = re.compile(r"fim[_▁-]|end_?of_?text|file_sep|repo_name|<EOT>")
 
 
+def infill_layout(added: Mapping[str, int]) -> tuple[str, ...] | None:
+    """The prompt of the family whose tokens are among `added`, a tokenizer's added tokens."""
+    fitting = (each for each in _LAYOUTS if set(each) - {_PREFIX, _SUFFIX} <= added.keys())
+    return next(fitting, None)
+
+
 def infill_text(infill: Infill, added: Mapping[str, int]) -> str:
-    """The prompt's text. `added` has the tokenizer's added tokens, which tell the family."""
-    for layout in _LAYOUTS:
-        markers = set(layout) - {_PREFIX, _SUFFIX}
-        if markers <= added.keys():
-            escape = ControlTokenEscaper(markers).escape_text
-            texts = {_PREFIX: escape(infill.prefix), _SUFFIX: escape(infill.suffix)}
-            return SEPARATOR.join(texts.get(part, part) for part in layout)
-    message = "suffix: this model has no fill-in-the-middle tokens. Use a code model, or omit it."
-    raise Failure(FailureKind.INVALID, message, "suffix")
+    if not (layout := infill_layout(added)):
+        message = "suffix: this model has no fill-in-the-middle tokens. Use a code model."
+        raise Failure(FailureKind.INVALID, message, "suffix")
+    escape = ControlTokenEscaper(set(layout) & added.keys()).escape_text
+    texts = {_PREFIX: escape(infill.prefix), _SUFFIX: escape(infill.suffix)}
+    return SEPARATOR.join(texts.get(part, part) for part in layout)
 
 
 def infill_end_tokens(added: Mapping[str, int]) -> Tokens:

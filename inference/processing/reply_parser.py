@@ -68,7 +68,7 @@ class ReplyParser:
             self._guesses = dict.fromkeys((*UNMARKED_ANYWHERE, *UNMARKED_AT_START), unmarked)
             self._guesses.pop(reply_format.call_start, None)
         if tools and reply_format.call_start == BARE_CALL:  # Any JSON can begin so.
-            self._guesses |= dict.fromkeys(("{", BARE_CALL), tuple(tool.name for tool in tools))
+            self._guesses[BARE_CALL] = [tool.name for tool in tools]
         self._transitions = (
             _harmony_transitions(reply_format)
             if reply_format.harmony
@@ -187,7 +187,7 @@ class ReplyParser:
             self._calls = CallParser(
                 self._reply_format,
                 self._tools,
-                is_marked=marker not in self._guesses,
+                only=self._guesses.get(marker),
                 header=header,
             )
         self.section, self._body, self._after_marker = section, [], True

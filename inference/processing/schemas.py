@@ -31,6 +31,10 @@ def relaxed(schema: Schema) -> Schema:
     return _Relaxer(schema).run()
 
 
+def _loosest(schema: Schema) -> Schema:
+    return {"type": "object"} if schema.get("type") == "object" else {}
+
+
 class _Relaxer:
     """Relaxes one schema from its leaves up, so that one bad value leaves the others bound."""
 
@@ -50,7 +54,7 @@ class _Relaxer:
             for name, definition in table.items():
                 self._definitions[key][name] = self._relax(definition)
         result = self._relax(self._root | self._definitions) | self._definitions
-        return {} if rule_error(json_rule(result, lenient=True)) else dict(result)
+        return _loosest(result) if rule_error(json_rule(result, lenient=True)) else dict(result)
 
     def _relax(self, schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -67,8 +71,7 @@ class _Relaxer:
                 schema[key] = self._relax(value)
         kept = (schema.keys(), _STRUCTURE, ("type", "properties"))
         attempts = ({key: schema[key] for key in schema if key in keys} for keys in kept)
-        is_object = schema.get("type") == "object"
-        return next(filter(self._compiles, attempts), {"type": "object"} if is_object else {})
+        return next(filter(self._compiles, attempts), _loosest(schema))
 
     def _compiles(self, schema: Schema) -> bool:
         if self._characters > MAX_CHECKED_CHARACTERS or self._checks > MAX_CHECKS:

@@ -2,8 +2,9 @@
 
     python -m scripts.check.requests cases.json http://localhost:5280 CHAT_MODEL EMBEDDING_MODEL
 
-A case has `id`, `method`, `path`, `body` or `raw`, `headers`, `expect_status` and `expect`. In its
-body, "MODEL" and "EMBED" stand for the two models.
+A case has `id`, `path`, `body` or `raw`, `expect_status` and `expect`, and may have `method`,
+`headers` and `check`. In its body, "MODEL" and "EMBED" stand for the two models. `check` is a
+Python expression over the parsed answer `r` and its `text`, so read a file before you run it.
 """
 
 import argparse
@@ -22,7 +23,7 @@ def send(case: dict[str, Any], url: str, model: str, embed: str) -> tuple[int, s
     body = case.get("raw") or json.dumps(case["body"])
     body = body.replace('"MODEL"', json.dumps(model)).replace('"EMBED"', json.dumps(embed))
     headers = {"Content-Type": "application/json"} | case.get("headers", {})
-    request = Request(url + case["path"], body.encode(), headers, method=case["method"])
+    request = Request(url + case["path"], body.encode(), headers, method=case.get("method", "POST"))
     try:
         response = DIRECT_OPENER.open(request, timeout=300)
     except HTTPError as error:
@@ -37,6 +38,8 @@ def main(cases: str, url: str, model: str, embed: str) -> int:
     for case in json.loads(Path(cases).read_bytes()):
         status, answer = send(case, url, model, embed)
         passed = status in case["expect_status"]
+        if passed and "check" in case:
+            passed = bool(eval(case["check"], {"r": json.loads(answer), "text": answer}))
         failed += not passed
         print(f"{'ok' if passed else 'FAILED'} {status} {case['id']}: {case['expect']}")
         print(f"    {answer[-300:]!r}")

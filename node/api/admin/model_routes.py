@@ -8,12 +8,14 @@ from pydantic import Field, StringConstraints
 from inference.core.failures import Failure, FailureKind
 from inference.core.spec import Mode
 from node.api.admin.cluster import describe_placement
-from node.api.common.body import Body
+from node.api.common.body import Body, Json
 from node.api.common.client import is_local
 from node.api.common.http import SERVICES, read_json
+from node.api.ollama.body import CopyBody, ModelBody
 from node.cluster.messages import Phase, PipelineStatus
 from node.placement.policy.report import as_json
 from node.serving.services import Services
+from node.settings.names import match_ignoring_case
 from node.settings.schema import ReplicaCount
 
 routes = web.RouteTableDef()
@@ -113,7 +115,44 @@ async def pull(request: web.Request) -> web.Response:
 async def remove(request: web.Request) -> web.Response:
     """Unload a model, and delete it from every node's store."""
     body, services = StoredModelBody.parse(await read_json(request)), request.app[SERVICES]
-    model, registry = services.resolver.resolve(body.model), services.registry
+    return web.json_response(await _remove(services, services.resolver.resolve(body.model)))
+
+
+@routes.delete("/api/delete")
+async def delete(request: web.Request) -> web.Response:
+    """Ollama's delete: of an alias, such as /api/copy makes, or else of a model that has none."""
+    body, services = ModelBody.parse(await read_json(request)), request.app[SERVICES]
+    # Not resolved, since a name such as `gpt-4` would delete the default model.
+    name, aliases = (body.model or "").removesuffix(":latest"), services.settings.all.aliases
+    if alias := match_ignoring_case(name, aliases):
+        await services.settings.patch({"aliases": {alias: None}})
+        return web.Response()
+    model = match_ignoring_case(name, services.registry.ids()) or name
+    if copies := [alias for alias, target in aliases.items() if target == model]:
+        message = f"model: {copies[0]!r} is an alias of {model!r}, and needs its files. Delete it."
+        raise Failure(FailureKind.INVALID, message, "model")
+    await _remove(services, model)
+    return web.Response()
+
+
+@routes.post("/api/copy")
+async def copy_model(request: web.Request) -> web.Response:
+    """Ollama's copy. The new name is an alias, so no file is copied."""
+    body, services = CopyBody.parse(await read_json(request)), request.app[SERVICES]
+    await services.registry.rescan()
+    model, ids = services.resolver.resolve(body.source), services.registry.ids()
+    if model not in ids:
+        raise services.registry.not_found(model)
+    alias = body.destination.removesuffix(":latest")
+    if not alias or "*" in alias or match_ignoring_case(alias, ids):
+        message = "destination: must be a new name, without a `*`."
+        raise Failure(FailureKind.INVALID, message, "destination")
+    await services.settings.patch({"aliases": {alias: model}})
+    return web.Response()
+
+
+async def _remove(services: Services, model: str) -> Json:
+    registry = services.registry
     await registry.rescan()
     await services.view.membership.refresh()
     if not (copies := registry.copies(model)):
@@ -127,4 +166,4 @@ async def remove(request: web.Request) -> web.Response:
         message = f"{model!r} is in no node's store. {kept[0]}"
         raise Failure(FailureKind.NOT_IN_STORE, message, "model")
     await services.placer.unload(model)
-    return web.json_response({"model": model, "freed": await registry.remove(model), "kept": kept})
+    return {"model": model, "freed": await registry.remove(model), "kept": kept}

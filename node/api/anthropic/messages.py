@@ -60,6 +60,7 @@ class Messages(Exchange):
         body = MessagesBody.parse(data)
         super().__init__(body.request(), body.stream)
         self._id = f"msg_{secrets.token_hex(12)}"
+        self._only_caches = body.max_tokens == 0
         self._blocks: list[Json] = []
         self._open_kind: str | None = None  # The type of the block being written.
         self._unfinished_calls = 0
@@ -80,6 +81,14 @@ class Messages(Exchange):
 
     def frames(self, event: Event) -> str:
         match event:
+            case Usage():
+                self._output_tokens = 0 if self._only_caches else event.completion_tokens
+                self._cached_tokens = event.cached_tokens
+                delta = sse_event("message_delta", delta=self._ending, usage=self._usage())
+                return delta + sse_event("message_stop")
+            case _ if self._only_caches:
+                self._ending["stop_reason"] = "max_tokens"
+                return ""
             case TextDelta():
                 return self._write("text", event.text)
             case ReasoningDelta():
@@ -100,16 +109,13 @@ class Messages(Exchange):
                 if finish is FinishReason.CALLS and self._unfinished_calls:
                     finish = FinishReason.STOP
                 reason = "stop_sequence" if stop and finish is FinishReason.STOP else None
+                if event.filled_context:
+                    reason = "model_context_window_exceeded"
                 self._ending = {
                     "stop_reason": reason or _STOP_REASONS[finish],
-                    "stop_sequence": reason and stop,
+                    "stop_sequence": stop if reason == "stop_sequence" else None,
                 }
                 return ("" if self._blocks else self._write("text", "")) + self._close()
-            case Usage():
-                self._output_tokens = event.completion_tokens
-                self._cached_tokens = event.cached_tokens
-                delta = sse_event("message_delta", delta=self._ending, usage=self._usage())
-                return delta + sse_event("message_stop")
 
     def failure_frames(self, failure: Failure) -> str:
         return sse_event("error", error=error_body(failure)["error"])

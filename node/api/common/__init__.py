@@ -2,6 +2,7 @@
 
 - body.py: parsing JSON within limits, and `Body`, the base of every request body.
 - fields.py, content.py: sampling options, tools, and a message's text and images.
+- custom_tools.py: OpenAI's tools that take free text, as functions.
 - exchange.py: `Exchange`, the interface that a dialect implements.
 - client.py: whether a client is on this machine.
 - uploads.py: reading a body, within limits on its size, its pace and the large ones held at once.

@@ -1,10 +1,19 @@
 """A client's JSON: parsing it within limits, and validating it into a `Body`."""
 
 import json
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, PydanticOmit, core_schema
 
 from inference.core.failures import Failure, FailureKind
 from node.base.validation import failing_fast
@@ -17,7 +26,10 @@ B = TypeVar("B", bound="Body")
 
 
 class Body(BaseModel):
-    """The base of every request body. Nulls count as absent, and unknown fields are ignored."""
+    """The base of every request body. Nulls count as absent, and unknown fields are ignored.
+
+    A documented field that would change the answer is never ignored: it is used, or `refused`.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
 
@@ -43,6 +55,33 @@ class Body(BaseModel):
             reason = first["msg"].removeprefix("Value error, ")
             message = f"{name}: {reason}." if name else f"{reason}."
             raise Failure(FailureKind.INVALID, message, name or None) from error
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Marks a documented field that would change the answer, and that ringlet cannot honour.
+
+    Any value is a 400, unless it is empty or one of `neutral`. /openapi.json omits the field.
+    """
+
+    reason: str
+    neutral: tuple[object, ...] = field(compare=False)
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return core_schema.no_info_plain_validator_function(self._check)
+
+    def __get_pydantic_json_schema__(self, _: CoreSchema, handler: GetJsonSchemaHandler) -> Any:
+        raise PydanticOmit
+
+    def _check(self, value: Any) -> Any:
+        # An empty object turns a feature on with its defaults.
+        if (value or value == {}) and value not in self.neutral:
+            raise ValueError(self.reason)
+        return value
+
+
+def refused(reason: str, *neutral: object) -> Refusal:
+    return Refusal(reason, neutral)
 
 
 def parse_json(body: bytes | bytearray) -> Json:

@@ -18,6 +18,8 @@ from inference.core.outputs import (
 from inference.core.request import Request, ToolCall
 from node.api.common.body import Json
 
+MIN_LOGPROB = -9999.0  # JSON has no infinity.
+
 
 @dataclass
 class ChoiceOutput:
@@ -53,6 +55,27 @@ def without_broken_calls(events: Iterable[Event]) -> Iterator[Event]:
                 yield from (*open_calls.pop(choice), event)
             case _:
                 yield event
+
+
+def logprob_entries(entries: Iterable[Logprob]) -> list[Json]:
+    """Logprobs in the shape of OpenAI's chat, which Responses and Ollama share."""
+
+    def entry(piece: bytes, logprob: float | None) -> Json:
+        return {"token": token_text(piece), "logprob": clamp_logprob(logprob), "bytes": list(piece)}
+
+    return [
+        entry(each.piece, each.logprob) | {"top_logprobs": [entry(*a) for a in each.alternatives]}
+        for each in entries
+    ]
+
+
+def token_text(piece: bytes) -> str:
+    """A token's bytes as text. Bytes that are not whole UTF-8 characters are escaped."""
+    return piece.decode(errors="backslashreplace")
+
+
+def clamp_logprob(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, MIN_LOGPROB)
 
 
 def sse_event(kind: str, /, **fields: object) -> str:

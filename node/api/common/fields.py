@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
@@ -11,10 +11,13 @@ from inference.core.failures import Failure, FailureKind
 from inference.core.request import SamplingOptions, Tool, ToolChoice
 from node.api.common.body import Body, Json, is_too_deep, replace_lone_surrogates
 
+T = TypeVar("T")
+
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_TOP_LOGPROBS = 20
 
 ANY_OBJECT = {"type": "object"}  # The JSON schema for "JSON mode".
 
@@ -55,6 +58,19 @@ Stops = Annotated[
 Arguments = Annotated[Json, BeforeValidator(as_arguments)]
 TemplateArguments = Annotated[Json, AfterValidator(_check_template_arguments)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+def _unlimited_as_none(limit: Any) -> Any:
+    return None if limit == -1 else limit
+
+
+# LM Studio's and llama.cpp's clients send -1 for no limit.
+Limit = Annotated[Count | None, BeforeValidator(_unlimited_as_none)]
+ThinkingBudget = Annotated[
+    Limit, Field(validation_alias=AliasChoices("thinking_budget", "thinking_token_budget"))
+]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class SamplingBody(Body):
@@ -70,6 +86,12 @@ class SamplingBody(Body):
         ge=0.01,
         le=100,
         validation_alias=AliasChoices("repetition_penalty", "repeat_penalty"),
+    )
+    repetition_window: int | None = Field(
+        default=None,
+        ge=-1,
+        lt=2**31,
+        validation_alias=AliasChoices("repeat_last_n", "repetition_context_size"),
     )
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
@@ -103,6 +125,7 @@ class Thinking(Body):
     """Turns reasoning on or off, as Anthropic's, DeepSeek's and Z.ai's clients do."""
 
     type: str | None = None
+    budget_tokens: Limit = None
 
     @model_validator(mode="before")
     @classmethod
@@ -120,6 +143,11 @@ def thinking_arguments(enabled: bool | None = None, effort: str | None = None) -
         enabled = effort != "none"
     switch = {} if enabled is None else {"enable_thinking": enabled}
     return switch | ({"reasoning_effort": effort} if effort and effort != "none" else {})
+
+
+def first_set(*values: T | None) -> T | None:
+    """The first that is not None, of several fields that mean the same."""
+    return next((value for value in values if value is not None), None)
 
 
 def validate_tool_choice(choice: ToolChoice, tools: Sequence[Tool]) -> ToolChoice:

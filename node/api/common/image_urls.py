@@ -8,6 +8,7 @@ import aiohttp
 
 from inference.core.failures import Failure, FailureKind
 from node.api.common.body import Json
+from node.api.common.content import newest_user_messages
 
 MAX_BYTES = 64 * 2**20  # For all of a request's images.
 MAX_URLS = 64
@@ -15,15 +16,33 @@ TIMEOUT_SECONDS = 20  # For each image.
 
 
 async def inline_images(body: Json) -> None:
-    """Rewrite `body` in place, as if the client had sent its images inline."""
-    linked = list(_parts_with_urls([body.get("messages"), body.get("input")]))
-    if len(linked) > MAX_URLS:
+    """Rewrite `body` in place, as if the client had sent its images inline.
+
+    Only an image in the user's newest messages fails the request. An older one stays a URL if it
+    cannot be fetched or is past a limit, and the model is told that it cannot see it.
+    """
+    entries = body.get("messages") or body.get("input")
+    entries = entries if isinstance(entries, list) else []
+    newest = set(newest_user_messages(list(map(_role, entries))))
+    linked = [
+        (part, url, index in newest)
+        for index in reversed(range(len(entries)))
+        for part, url in _parts_with_urls(entries[index])
+    ]
+    if any(is_new for _, _, is_new in linked[MAX_URLS:]):
         raise Failure(
             FailureKind.TOO_LARGE, f"A request may name {MAX_URLS} images by URL.", "messages"
         )
     bytes_left = MAX_BYTES
-    for part, url in linked:
-        data = await _fetch(url, bytes_left)
+    for part, url, is_new in linked[:MAX_URLS]:
+        try:
+            data = await _fetch(url, bytes_left)
+        except Failure as failure:
+            if is_new:
+                raise
+            if failure.kind is FailureKind.TOO_LARGE:
+                return
+            continue
         bytes_left -= len(data)
         encoded = base64.b64encode(data).decode()
         inline = f"data:image/*;base64,{encoded}"
@@ -31,6 +50,16 @@ async def inline_images(body: Json) -> None:
             part["source"] = {"type": "base64", "media_type": "image/*", "data": encoded}
         else:
             part["image_url"] = {"url": inline} if isinstance(part["image_url"], dict) else inline
+
+
+def _role(entry: Any) -> object:
+    """The role of a message or an item, in any dialect. Anthropic's tool results are a user's."""
+    match entry:
+        case {"type": "function_call" | "custom_tool_call" | "reasoning"}:
+            return "assistant"
+        case {"content": [{"type": "tool_result"}, *_]} | {"output": _}:
+            return "tool"
+    return entry.get("role", "user") if isinstance(entry, dict) else None
 
 
 def _parts_with_urls(tree: Any) -> Iterator[tuple[Json, str]]:

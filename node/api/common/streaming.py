@@ -45,6 +45,9 @@ async def stream(
     headers = {"Content-Type": writer.stream_type, "Cache-Control": "no-cache"}
     response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
 
+    clock = asyncio.get_running_loop().time
+    written_at = clock()
+
     async def begin() -> None:
         if not response.prepared:
             await response.prepare(request)
@@ -56,7 +59,12 @@ async def stream(
                 async for event in ticking:
                     await begin()
                     frames = writer.keep_alive() if event is None else writer.frames(event)
-                    await response.write(frames.encode())
+                    # A dialect may hold events back for minutes, as Ollama does a call's arguments.
+                    if not frames and clock() - written_at >= KEEP_ALIVE_SECONDS:
+                        frames = writer.keep_alive()
+                    if frames:
+                        written_at = clock()
+                        await response.write(frames.encode())
         except ConnectionError:
             raise
         except Exception as error:

@@ -17,8 +17,7 @@ from inference.core.outputs import (
     Usage,
 )
 from node.api.common.body import Json
-from node.api.common.exchange import ChoiceOutput, Exchange
-from node.api.common.streaming import KEEP_ALIVE_SECONDS
+from node.api.common.exchange import ChoiceOutput, Exchange, logprob_entries
 from node.api.ollama.body import GenerateBody, OllamaChatBody
 
 NDJSON = "application/x-ndjson"
@@ -43,7 +42,6 @@ class Generation(Exchange):
         super().__init__(body.request(body.to_prompt()), body.stream)
         self.keep_seconds = body.keep_alive
         self._started, self._reason = time.perf_counter(), "stop"
-        self._last_line_at = self._started
 
     @abstractmethod
     def content(self, output: ChoiceOutput) -> Json:
@@ -71,19 +69,14 @@ class Generation(Exchange):
         self._record_finish(event)
         if isinstance(event, Usage):
             return json_line(self.final_object(self._reason) | self._counts(event))
-        if isinstance(event, ChoiceFinished):
-            return ""
-        if isinstance(event, ToolCallStarted | ArgumentsDelta):
-            # Ollama's arguments are an object, so a call comes whole. The client must not time out.
-            is_due = time.perf_counter() - self._last_line_at >= KEEP_ALIVE_SECONDS
-            return self.keep_alive() if is_due else ""
+        if isinstance(event, ChoiceFinished | ToolCallStarted | ArgumentsDelta):
+            return ""  # Ollama's arguments are an object, so a call is sent when it is whole.
         return self._line(ChoiceOutput().add(event))
 
     def failure_frames(self, failure: Failure) -> str:
         return json_line(error_body(failure))
 
     def _line(self, output: ChoiceOutput) -> str:
-        self._last_line_at = time.perf_counter()
         return json_line(self._object(output))
 
     def _record_finish(self, event: Event) -> None:
@@ -92,7 +85,9 @@ class Generation(Exchange):
 
     def _object(self, output: ChoiceOutput) -> Json:
         now = datetime.now(UTC).isoformat().replace("+00:00", "Z")
-        return {"model": self.model, "created_at": now, **self.content(output), "done": False}
+        logprobs = {"logprobs": logprob_entries(output.logprobs)} if output.logprobs else {}
+        head = {"model": self.model, "created_at": now}
+        return head | self.content(output) | logprobs | {"done": False}
 
     def _counts(self, usage: Usage) -> Json:
         total = time.perf_counter() - self._started

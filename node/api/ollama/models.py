@@ -6,6 +6,7 @@ from typing import Any
 
 from inference.core.failures import Failure
 from inference.core.spec import ModelKind
+from inference.processing.infill import infill_layout
 from inference.processing.input_processor import InputProcessor
 from node.api.common.body import Json
 from node.api.ollama.generation import NDJSON, error_body, json_line
@@ -23,10 +24,10 @@ def digest(model: str) -> str:
     return hashlib.sha256(model.encode()).hexdigest()
 
 
-def list_entry(model: str, size: int) -> Json:
+def list_entry(model: str, size: int, modified: float) -> Json:
     """A model's entry in /api/tags or /api/ps. `size` is in bytes."""
     names = {"name": model, "model": model, "digest": digest(model)}
-    return {**names, "modified_at": iso_time(0), "size": size, "details": _details({})}
+    return {**names, "modified_at": iso_time(modified), "size": size, "details": _details({})}
 
 
 def show_reply(
@@ -35,6 +36,7 @@ def show_reply(
     kind: ModelKind,
     context: int | None,
     processor: InputProcessor | None,
+    modified: float,
 ) -> Json:
     """The reply of /api/show. `processor` is None for a model that does not generate."""
     details = _details(config)
@@ -42,6 +44,7 @@ def show_reply(
     capabilities = {
         "completion": bool(processor),
         "tools": bool(processor and processor.tokenizer.has_template),
+        "insert": bool(processor and infill_layout(processor.tokenizer.added)),
         "thinking": bool(processor and processor.tokenizer.reply_format.thinks),
         "vision": kind is ModelKind.VISION,
         "embedding": kind is ModelKind.EMBEDDING,
@@ -49,7 +52,7 @@ def show_reply(
     info = {"general.architecture": family, "general.basename": model.rpartition("/")[2]}
     return {
         **dict.fromkeys(("modelfile", "parameters", "template"), ""),
-        "modified_at": iso_time(0),
+        "modified_at": iso_time(modified),
         "details": details,
         "model_info": info | ({f"{family}.context_length": context} if context else {}),
         "capabilities": [name for name, has in capabilities.items() if has],

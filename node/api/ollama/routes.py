@@ -15,6 +15,7 @@ from node.api.common.streaming import stream
 from node.api.ollama import models
 from node.api.ollama.body import ModelBody, OllamaEmbed, OllamaEmbedding
 from node.api.ollama.generation import Generation, OllamaChat, OllamaGenerate
+from node.api.openai.model_routes import describe_models, modified_time
 from node.api.openai.routes import embed
 from node.serving.services import Services
 
@@ -73,12 +74,15 @@ async def version(request: web.Request) -> web.Response:
 
 @routes.get("/api/tags")
 async def tags(request: web.Request) -> web.Response:
-    """The models that some node has."""
+    """The models that some node has, and their aliases."""
     services = request.app[SERVICES]
-    await services.registry.rescan()
-    previews = await services.listing.previews(services.registry.ids())
-    sizes = {model: each.facts.size if each.facts else 0 for model, each in previews.items()}
-    return web.json_response({"models": [models.list_entry(*pair) for pair in sizes.items()]})
+    described, ids = await describe_models(services), set(services.registry.ids())
+    listed = [
+        models.list_entry(entry["id"], entry["size"] or 0, entry["created"])
+        for entry in described
+        if entry.get("alias_of", entry["id"]) in ids
+    ]
+    return web.json_response({"models": listed})
 
 
 @routes.get("/api/ps")
@@ -91,7 +95,8 @@ async def running(request: web.Request) -> web.Response:
         size = sum(lease.size for lease in leases if lease.pipeline in own)
         ttl = math.inf if placement.pinned or placement.ttl is None else placement.ttl
         expiry = models.iso_time((placement.idle_since or time.time()) + ttl)
-        entry = models.list_entry(placement.spec.model, size)
+        model = placement.spec.model
+        entry = models.list_entry(model, size, modified_time(request.app[SERVICES], model))
         loaded.append(entry | {"size_vram": size, "expires_at": expiry})
     return web.json_response({"models": loaded})
 
@@ -112,7 +117,9 @@ async def show(request: web.Request) -> web.Response:
         services.resolver.defaults(name).context,
     )
     context = min((limit for limit in limits if limit), default=None)
-    return web.json_response(models.show_reply(model, summary.config, kind, context, processor))
+    modified = modified_time(services, model)
+    reply = models.show_reply(model, summary.config, kind, context, processor, modified)
+    return web.json_response(reply)
 
 
 @routes.post("/api/pull")

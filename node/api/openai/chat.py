@@ -3,23 +3,25 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
+from inference.core.failures import Failure, FailureKind
 from inference.core.outputs import (
     ArgumentsDelta,
     Event,
+    FinishReason,
     Logprob,
     ToolCallEvent,
     ToolCallFinished,
     ToolCallStarted,
 )
-from inference.core.request import Chat, Message, Tool, ToolCall
-from node.api.common.body import Body, Json
-from node.api.common.content import Content, Image, message_of, result_of
+from inference.core.request import Chat, Message, Tool, ToolCall, ToolChoice
+from node.api.common.body import Body, Json, refused
+from node.api.common.content import Content, Image, message_of, refuse_unreadable, result_of
 from node.api.common.custom_tools import InputDecoder, custom_tool
-from node.api.common.exchange import ChoiceOutput
+from node.api.common.exchange import ChoiceOutput, logprob_entries
 from node.api.common.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -28,15 +30,15 @@ from node.api.common.fields import (
     Name,
     TemplateArguments,
     Thinking,
+    ThinkingBudget,
+    TopLogprobs,
+    first_set,
     thinking_arguments,
     validate_tool_choice,
 )
 from node.api.openai.completion_base import (
     Completion,
     GenerationBody,
-    TopLogprobs,
-    clamp_logprob,
-    token_text,
 )
 from node.api.openai.output_options import AUTO, Choice, Effort, unnested
 
@@ -62,6 +64,9 @@ class ChatMessage(Body):
     tool_calls: list[PastCall] = Field(default=[])
     function_call: PastCall | None = None
     tool_call_id: str | int = ""
+    name: str = Field(default="", validation_alias=AliasChoices("name", "tool_name"))
+    refusal: str = ""
+    audio: Annotated[Any, refused("no spoken reply is kept; send its transcript")] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -80,10 +85,11 @@ class ChatMessage(Body):
         )
         return message_of(
             self.role,
-            [*self.images, *self.content],
+            [*self.images, *self.content, self.refusal],
             reasoning="\n".join(part for part in self.reasoning if isinstance(part, str)),
             calls=tuple(calls),
             call_id=str(self.tool_call_id),
+            name=self.name,
         )
 
 
@@ -109,24 +115,78 @@ class ChatTool(Body):
 
 
 def chat_of(messages: Sequence[ChatMessage], tools: Sequence[ChatTool] = ()) -> Chat:
+    refuse_unreadable("messages", [(m.role, (*m.images, *m.content)) for m in messages])
     offered = tuple(filter(None, (each.tool for each in tools)))
     return Chat(tuple(message.message(index) for index, message in enumerate(messages)), offered)
 
 
-class ChatBody(GenerationBody):
-    """A request for a chat completion."""
+class TemplateBody(Body):
+    """The fields that decide a chat's prompt, apart from its messages."""
 
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
     tools: list[ChatTool] = Field(default=[], max_length=MAX_TOOLS)
-    tool_choice: Choice = AUTO
-    parallel_tool_calls: bool = True
+    functions: list[Function] = Field(default=[], max_length=MAX_TOOLS)  # The older form of tools.
     reasoning_effort: str | None = None
     reasoning: Effort = Effort()
     enable_thinking: bool | None = None
     thinking: Thinking = Thinking()
     chat_template_kwargs: TemplateArguments = Field(default={})
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    documents: list[Json] = Field(default=[])
+    chat_template: Annotated[Any, refused("only the model's own template is used")] = None
+
+    def chat(self, messages: Sequence[ChatMessage]) -> Chat:
+        chat = chat_of(messages, [*self.tools, *(ChatTool(function=f) for f in self.functions)])
+        if not self.continue_final_message:
+            return replace(chat, opens_reply=self.add_generation_prompt)
+        *earlier, last = chat.messages
+        if not earlier or last.role != "assistant" or last.calls:
+            message = "continue_final_message: the chat must end with the assistant's text."
+            raise Failure(FailureKind.INVALID, message, "continue_final_message")
+        return replace(chat, continues=True)
+
+    @property
+    def template_arguments(self) -> Json:
+        switch = first_set(self.enable_thinking, self.thinking.enabled, self.reasoning.enabled)
+        arguments = thinking_arguments(switch, self.reasoning_effort or self.reasoning.effort)
+        documents = {"documents": self.documents} if self.documents else {}
+        return arguments | documents | self.chat_template_kwargs
+
+
+class ChatBody(GenerationBody, TemplateBody):
+    """A request for a chat completion."""
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tool_choice: Choice = Field(
+        default=AUTO, validation_alias=AliasChoices("tool_choice", "function_call")
+    )
+    parallel_tool_calls: bool = True
+    thinking_budget: ThinkingBudget = None
+    audio: Annotated[Any, refused("a chat's reply is text; use /v1/audio/speech")] = None
+    modalities: Annotated[Any, refused("a chat's reply is text", ["text"])] = None
+    moderation: Annotated[Any, refused("there is no moderation model")] = None
+    web_search_options: Annotated[Any, refused("this server does not search the web")] = None
+    echo: Annotated[Any, refused("it is for /v1/completions")] = None
+
+    @field_validator("max_tokens", "max_completion_tokens")
+    @classmethod
+    def _is_not_zero(cls, limit: int | None) -> int | None:
+        if limit == 0:
+            raise ValueError("must be at least 1, or -1 for no limit")
+        return limit
+
+    @property
+    def uses_functions(self) -> bool:
+        """Whether the client speaks the older API, in which a reply has one `function_call`."""
+        return bool(self.functions and not self.tools)
+
+    @property
+    def choice(self) -> ToolChoice:
+        return self.tool_choice.choice(
+            parallel=self.parallel_tool_calls and not self.uses_functions
+        )
 
 
 @dataclass
@@ -161,15 +221,13 @@ class ChatCompletion(Completion):
     def __init__(self, data: Json) -> None:
         body = ChatBody.parse(data)
         logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-        chat = chat_of(body.messages, body.tools)
-        switches = (body.enable_thinking, body.thinking.enabled, body.reasoning.enabled)
-        switch = next((each for each in switches if each is not None), None)
-        effort = body.reasoning_effort or body.reasoning.effort
-        choice = body.tool_choice.choice(parallel=body.parallel_tool_calls)
+        chat, self._uses_functions = body.chat(body.messages), body.uses_functions
+        budgets = (body.thinking_budget, body.thinking.budget_tokens, body.reasoning.max_tokens)
         request = replace(
             body.request([chat], logprobs),
-            tool_choice=validate_tool_choice(choice, chat.tools),
-            template_arguments=thinking_arguments(switch, effort) | body.chat_template_kwargs,
+            tool_choice=validate_tool_choice(body.choice, chat.tools),
+            template_arguments=body.template_arguments,
+            thinking_budget=first_set(*budgets),
         )
         super().__init__(request, body)
         self._custom_tools = {tool.custom.name for tool in body.tools if tool.custom}
@@ -187,7 +245,9 @@ class ChatCompletion(Completion):
             return super().frames(event)
         if not (call := self._call_delta(event)):
             return ""
-        delta = {"tool_calls": [{"index": len(self._calls[event.choice]) - 1, **call}]}
+        delta: Json = {"tool_calls": [{"index": len(self._calls[event.choice]) - 1, **call}]}
+        if self._uses_functions:
+            delta = {"function_call": call["function"]}
         choice = {"index": event.choice, "delta": delta, "logprobs": None, "finish_reason": None}
         return self.chunk([choice])
 
@@ -206,6 +266,9 @@ class ChatCompletion(Completion):
                 decoder = calls[-1].decoder
                 return calls[-1].write(decoder.finish(call) if decoder else "")
 
+    def finish_reason(self, finish: FinishReason | None) -> str | None:
+        return "function_call" if finish is FinishReason.CALLS and self._uses_functions else finish
+
     def opening(self) -> str:
         opened = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         return "".join(self.chunk([{"index": i, **opened}]) for i in range(self.request.n))
@@ -215,7 +278,8 @@ class ChatCompletion(Completion):
         fields = {
             "content": output.text,
             "reasoning_content": output.reasoning,
-            "tool_calls": calls,
+            "tool_calls": [] if self._uses_functions else calls,
+            "function_call": calls[0]["function"] if calls and self._uses_functions else None,
         }
         given = {name: value for name, value in fields.items() if value}
         if streamed:
@@ -223,14 +287,4 @@ class ChatCompletion(Completion):
         return {"message": {"role": "assistant", "content": None if calls else ""} | given}
 
     def logprobs(self, choice: int, entries: Sequence[Logprob]) -> Json:
-        return {
-            "content": [
-                _logprob_entry(entry.piece, entry.logprob)
-                | {"top_logprobs": [_logprob_entry(*other) for other in entry.alternatives]}
-                for entry in entries
-            ]
-        }
-
-
-def _logprob_entry(piece: bytes, logprob: float | None) -> Json:
-    return {"token": token_text(piece), "logprob": clamp_logprob(logprob), "bytes": list(piece)}
+        return {"content": logprob_entries(entries)}

@@ -6,7 +6,7 @@ import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -15,15 +15,12 @@ from inference.core.outputs import ChoiceFinished, Event, FinishReason, Logprob,
 from inference.core.request import Prompt, Request
 from node.api.common.body import Body, Json
 from node.api.common.exchange import ChoiceOutput, Exchange
-from node.api.common.fields import SamplingBody, Stops
+from node.api.common.fields import Stops, first_set
 from node.api.openai.output_options import Format
+from node.api.openai.vllm_fields import VllmBody
 
 MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
-MIN_LOGPROB = -9999.0  # JSON has no infinity.
 _DONE = "data: [DONE]\n\n"
-
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class StreamOptions(Body):
@@ -32,15 +29,15 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class GenerationBody(SamplingBody):
+class GenerationBody(VllmBody):
     """The fields that chat and text completions have in common."""
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=-1, description="-1 sets no limit.")
+    max_completion_tokens: int | None = Field(default=None, ge=-1)
     stop: Stops = Field(default=[])
     response_format: Format = Format()
 
@@ -52,19 +49,21 @@ class GenerationBody(SamplingBody):
         echo: bool = False,
         default_max_tokens: int | None = None,
     ) -> Request:
-        limits = (self.max_completion_tokens, self.max_tokens, default_max_tokens)
-        return Request(
+        limit = first_set(self.max_completion_tokens, self.max_tokens, default_max_tokens)
+        request = Request(
             self.model,
             tuple(prompts),
             n=self.n,
-            max_tokens=next((limit for limit in limits if limit is not None), None),
+            max_tokens=None if limit == -1 else limit,
             sampling=self.sampling,
             seed=self.seed,
             stop=tuple(self.stop),
             logprobs=logprobs,
             echo=echo,
             schema=self.response_format.output_schema,
+            is_strict=self.response_format.strict or self.response_format.type == "text",
         )
+        return self.extended(request)
 
 
 def error_body(failure: Failure) -> Json:
@@ -80,15 +79,6 @@ def sse_data(data: Json) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
-def token_text(piece: bytes) -> str:
-    """A token's bytes as text. Bytes that are not whole UTF-8 characters are escaped."""
-    return piece.decode(errors="backslashreplace")
-
-
-def clamp_logprob(logprob: float | None) -> float | None:
-    return None if logprob is None else max(logprob, MIN_LOGPROB)
-
-
 class Completion(Exchange):
     """An exchange whose reply is a list of choices. A subclass formats a choice's content."""
 
@@ -99,6 +89,7 @@ class Completion(Exchange):
     def __init__(self, request: Request, body: GenerationBody) -> None:
         super().__init__(request, body.stream)
         self._id, self._created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
+        self.keep_seconds = body.ttl
         self._include_usage = body.stream_options.include_usage
         self._finished: dict[int, ChoiceFinished] = {}
 
@@ -109,6 +100,9 @@ class Completion(Exchange):
     @abstractmethod
     def logprobs(self, choice: int, entries: Sequence[Logprob]) -> Json:
         """The `logprobs` field of a choice."""
+
+    def finish_reason(self, finish: FinishReason | None) -> str | None:
+        return finish
 
     def full_reply(self, events: Iterable[Event]) -> Json:
         outputs: dict[int, ChoiceOutput] = defaultdict(ChoiceOutput)
@@ -162,7 +156,7 @@ class Completion(Exchange):
             "index": index,
             **self.content(index, output, streamed=streamed),
             "logprobs": self.logprobs(index, output.logprobs) if has_logprobs else None,
-            "finish_reason": finish,
+            "finish_reason": self.finish_reason(finish),
         }
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:

@@ -8,15 +8,13 @@ from pydantic import Field, PlainValidator
 
 from inference.core.failures import Failure, FailureKind
 from inference.core.outputs import Logprob
-from inference.core.request import Tokens
+from inference.core.request import Infill, Prompt, Tokens
 from node.api.common.body import Json
-from node.api.common.exchange import ChoiceOutput
+from node.api.common.exchange import ChoiceOutput, clamp_logprob, token_text
+from node.api.common.fields import TopLogprobs
 from node.api.openai.completion_base import (
     Completion,
     GenerationBody,
-    TopLogprobs,
-    clamp_logprob,
-    token_text,
 )
 
 DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
@@ -39,9 +37,18 @@ class TextBody(GenerationBody):
     prompt: Annotated[
         list[str | Tokens], PlainValidator(_prompts, json_schema_input_type=str | list)
     ]
-    max_tokens: int | None = Field(default=None, ge=0)  # 0 with echo scores a text.
+    suffix: str = Field(default="", description="The text after the completion.")
     logprobs: TopLogprobs | None = None
-    echo: bool = False
+    echo: bool = False  # With logprobs and a max_tokens of 0, it scores a text.
+
+    def prompts(self) -> Sequence[Prompt]:
+        if not self.suffix:
+            return self.prompt
+        texts = [prompt for prompt in self.prompt if isinstance(prompt, str)]
+        if self.echo or len(texts) < len(self.prompt):
+            message = "suffix: cannot be used with echo, or with a prompt of token ids."
+            raise Failure(FailureKind.INVALID, message, "suffix")
+        return [Infill(text, self.suffix) for text in texts]
 
 
 class TextCompletion(Completion):
@@ -56,7 +63,7 @@ class TextCompletion(Completion):
             raise Failure(FailureKind.INVALID, message, "prompt")
         logprobs = None if data.get("logprobs") is False else body.logprobs
         request = body.request(
-            body.prompt, logprobs, echo=body.echo, default_max_tokens=DEFAULT_MAX_TOKENS
+            body.prompts(), logprobs, echo=body.echo, default_max_tokens=DEFAULT_MAX_TOKENS
         )
         super().__init__(request, body)
         self._offsets: Counter[int] = Counter()

@@ -8,10 +8,11 @@ from pydantic import AliasChoices, Field, StrictInt
 
 from inference.core.failures import Failure, FailureKind
 from inference.processing.input_processor import MAX_TOKENIZED
+from node.api.anthropic.models import is_anthropic_client, model_info, model_page
 from node.api.common.body import Body, Json
 from node.api.common.fields import MAX_MESSAGES
 from node.api.common.http import SERVICES, read_json
-from node.api.openai.chat import ChatMessage, chat_of
+from node.api.openai.chat import ChatMessage, TemplateBody
 from node.cluster.messages import Phase, PipelineStatus
 from node.models.states import NodeDisks
 from node.models.suggestions import suggestions
@@ -21,7 +22,7 @@ from node.serving.services import Services
 routes = web.RouteTableDef()
 
 
-class TokenizeBody(Body):
+class TokenizeBody(TemplateBody):
     """A prompt, or messages to put through the chat template. Give exactly one of the two."""
 
     model: str | None = None
@@ -65,7 +66,13 @@ async def describe_models(services: Services) -> list[Json]:
     for entry in listed:
         limits = (entry["context"], services.resolver.defaults(entry["id"]).context)
         entry["context"] = min(filter(None, limits), default=None)
+        entry["max_model_len"] = entry["context"]  # vLLM's name for it.
     return listed
+
+
+def modified_time(services: Services, model: str) -> float:
+    """When the model's files were last changed, in Unix time. 0 while no node has any."""
+    return max((copy.modified for _, copy in services.registry.copies(model)), default=0.0)
 
 
 def _describe_model(
@@ -87,7 +94,7 @@ def _describe_model(
     return {
         "id": model,
         "object": "model",
-        "created": 0,
+        "created": int(modified_time(services, model)),
         "owned_by": "ringlet",
         "kind": facts and facts.kind,
         "chat": False if preview.error else facts and facts.chat,
@@ -113,7 +120,9 @@ async def list_models(request: web.Request) -> web.Response:
         for model in sorted(unlisted)
     ]
     body |= {"stores": disks.stores(), "skipped": disks.skipped()}
-    if all(entry["state"] == "broken" for entry in body["data"]):
+    if is_anthropic_client(request.headers):
+        body |= model_page(body["data"], request.query)
+    elif all(entry["state"] == "broken" for entry in body["data"]):
         nodes = services.view.nodes.values()
         gpus = [node for node in nodes if node.device.kind != "cpu"]
         budget = sum(node.budget for node in gpus or nodes)
@@ -128,7 +137,7 @@ async def show_model(request: web.Request) -> web.Response:
     entries = {entry["id"]: entry for entry in await describe_models(services)}
     if not (entry := entries.get(name) or entries.get(services.resolver.resolve(name))):
         raise services.registry.not_found(name)
-    return web.json_response(entry)
+    return web.json_response(model_info(entry) if is_anthropic_client(request.headers) else entry)
 
 
 @routes.post("/tokenize")
@@ -138,9 +147,14 @@ async def tokenize(request: web.Request) -> web.Response:
     if (body.prompt is None) == (body.messages is None):
         raise Failure(FailureKind.INVALID, "prompt: give either it or messages.", "prompt")
     processor = await registry.input_processor(request.app[SERVICES].resolver.resolve(body.model))
-    prompt = chat_of(body.messages) if body.messages else body.prompt or ""
-    special = body.add_special_tokens
-    tokens = await asyncio.to_thread(processor.encode, prompt, add_special_tokens=special)
+    prompt = body.chat(body.messages) if body.messages else body.prompt or ""
+    arguments = request.app[SERVICES].resolver.defaults(body.model).template_arguments
+    tokens = await asyncio.to_thread(
+        processor.encode,
+        prompt,
+        arguments | body.template_arguments,
+        add_special_tokens=body.add_special_tokens,
+    )
     if len(tokens) > MAX_TOKENIZED:  # `encode` refuses only what is far over, by an estimate.
         message = f"That is {len(tokens)} tokens. Send {MAX_TOKENIZED} at most."
         raise Failure(FailureKind.TOO_LARGE, message, "messages" if body.messages else "prompt")

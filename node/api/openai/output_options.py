@@ -6,7 +6,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from inference.core.request import Schema, ToolChoice
 from node.api.common.body import Body
-from node.api.common.fields import ANY_OBJECT, MAX_TOOLS
+from node.api.common.fields import ANY_OBJECT, MAX_TOOLS, Limit
+
+_CHOICE_TYPES = (None, "function", "custom", "allowed_tools", "required", "any", "tool")
 
 
 def unnested(*keys: str) -> Any:
@@ -28,6 +30,7 @@ class Format(Body):
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Schema | None = Field(default=None, alias="schema")
+    strict: bool = False
     _lift = unnested("json_schema")
 
     @model_validator(mode="after")
@@ -48,6 +51,7 @@ class Effort(Body):
 
     effort: str | None = None
     enabled: bool | None = None
+    max_tokens: Limit = None  # OpenRouter's name for a thinking budget.
 
 
 class Named(Body):
@@ -74,6 +78,8 @@ class Chosen(Named):
 def _as_object(choice: Any) -> Any:
     if isinstance(choice, dict) and choice.get("type") in ("auto", "none"):
         choice = choice["type"]
+    if isinstance(choice, dict) and choice.get("type") not in _CHOICE_TYPES:
+        raise ValueError(f"a tool of type {str(choice['type'])[:40]!r} cannot be called here")
     return {"mode": choice} if isinstance(choice, str) else choice
 
 

@@ -19,16 +19,16 @@ from inference.core.outputs import (
 )
 from inference.core.request import Chat, Request, ToolCall
 from node.api.common.body import Json
-from node.api.common.content import message_of
+from node.api.common.content import message_of, refuse_unreadable
 from node.api.common.custom_tools import InputDecoder
-from node.api.common.exchange import Exchange, sse_event
-from node.api.common.fields import thinking_arguments, validate_tool_choice
+from node.api.common.exchange import Exchange, logprob_entries, sse_event
+from node.api.common.fields import MAX_TOOLS, first_set, thinking_arguments, validate_tool_choice
 from node.api.openai.response_store import ResponseStore
 from node.api.openai.responses_body import Item, ResponseBody, as_items, flatten_tools, messages_of
 
 # The fields of the request that a response repeats.
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
-_ECHOED |= {"previous_response_id", "store", "temperature", "top_p"}
+_ECHOED |= {"previous_response_id", "store", "temperature", "top_p", "truncation"}
 # The types of call item, and the field of each that holds what the model wrote.
 _CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
 _OVERFLOW = FailureKind.CONTEXT_LENGTH_EXCEEDED
@@ -61,7 +61,12 @@ class Responses(Exchange):
             self._input.append(Item.parse(json.loads(stored)) if stored else item)
             if body.store:
                 self._input_json.append(stored or json.dumps(given))
-        self._tools = {flat.tool.name: flat for flat in flatten_tools(body.tools)}
+        sent = self._input[len(history) :]
+        refuse_unreadable("input", [item.role_and_parts for item in sent])
+        tools = [*body.tools, *(tool for item in self._input for tool in item.tools)]
+        self._tools = {flat.tool.name: flat for flat in flatten_tools(tools)}
+        if len(self._tools) > MAX_TOOLS:
+            raise Failure(FailureKind.INVALID, f"tools: there may be {MAX_TOOLS} in all.", "tools")
         super().__init__(self._request(body), body.stream)
         self._fields = body.model_dump(include=_ECHOED) | {
             "id": store.new_id("resp"),
@@ -79,6 +84,7 @@ class Responses(Exchange):
         self._open_item: Json | None = None  # The item being written.
         self._decoder: InputDecoder | None = None  # For the open call, if it is of a custom tool.
         self._written: list[str] = []
+        self._logprobs: list[Json] = []  # Of the open message.
         self._sequence_numbers = itertools.count()
         self._finished = ChoiceFinished(0, FinishReason.STOP)
 
@@ -90,16 +96,22 @@ class Responses(Exchange):
             raise Failure(FailureKind.INVALID, "input: at least one message is needed.", "input")
         chat = Chat(tuple(messages), tuple(flat.tool for flat in self._tools.values()))
         choice = body.tool_choice.choice(parallel=body.parallel_tool_calls)
+        reasoning = first_set(*(item.reasoning for item in self._input[::-1])) or body.reasoning
+        text = first_set(*(item.text for item in self._input[::-1])) or body.text
         return Request(
             body.model,
             (chat,),
             max_tokens=body.max_output_tokens,
             sampling=body.sampling,
             seed=body.seed,
-            template_arguments=thinking_arguments(effort=body.reasoning.effort)
+            template_arguments=thinking_arguments(reasoning.enabled, reasoning.effort)
             | body.chat_template_kwargs,
             tool_choice=validate_tool_choice(choice, chat.tools),
-            schema=body.text.format.output_schema,
+            schema=text.format.output_schema,
+            is_strict=text.format.strict,
+            logprobs=body.logprobs,
+            thinking_budget=first_set(body.thinking_budget, reasoning.max_tokens),
+            drops_history=body.truncation == "auto",
         )
 
     def full_reply(self, events: Iterable[Event]) -> Json:
@@ -125,8 +137,10 @@ class Responses(Exchange):
 
     def frames(self, event: Event) -> str:
         match event:
-            case TextDelta():
-                return self._write("message", event.text)
+            case TextDelta(_, text, logprobs):
+                is_open = self._open_item and self._open_item["type"] == "message"
+                entries = logprob_entries(logprobs)
+                return self._write("message", text, entries) if text or is_open else ""
             case ReasoningDelta():
                 return self._write("reasoning", event.text)
             case ToolCallStarted():
@@ -153,7 +167,7 @@ class Responses(Exchange):
     def _status(self) -> str:
         return "incomplete" if self._finished.finish is FinishReason.LENGTH else "completed"
 
-    def _write(self, kind: str, text: str) -> str:
+    def _write(self, kind: str, text: str, logprobs: Sequence[Json] = ()) -> str:
         """Append `text` to the open item of `kind`, first opening one if need be."""
         frames = ""
         if not self._open_item or self._open_item["type"] != kind:
@@ -161,10 +175,11 @@ class Responses(Exchange):
             prefix = "msg" if kind == "message" else "rs"
             item = {"id": self._store.new_id(prefix), "type": kind, **extra, "content": []}
             frames = self._close() + self._add(item)
-            self._open_item, self._written = item, []
+            self._open_item, self._written, self._logprobs = item, [], []
             frames += self._part_frame("content_part.added", part=self._part())
         self._written.append(text)
-        return frames + (self._text_frame("delta", delta=text) if text else "")
+        self._logprobs += logprobs
+        return frames + (self._text_frame("delta", logprobs, delta=text) if text else "")
 
     def _close(self, status: str = "completed") -> str:
         """Finish the open item, if there is one."""
@@ -176,7 +191,7 @@ class Responses(Exchange):
             # Codex runs any call that is done, and half of a free text does not show the break.
             return "" if self._decoder else self._done()
         part = self._part()
-        frames = self._text_frame("done", text=part["text"])
+        frames = self._text_frame("done", self._logprobs, text=part["text"])
         frames += self._part_frame("content_part.done", part=part)
         self._open_item = None
         return frames + self._done(content=[part], status=status)
@@ -186,7 +201,7 @@ class Responses(Exchange):
         text = "".join(self._written)
         if self._output[-1]["type"] == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
 
     def _start_call(self, call: ToolCallStarted) -> str:
         """Open a tool call, under the name and namespace that the client gave the tool."""
@@ -246,10 +261,10 @@ class Responses(Exchange):
         index = len(self._output) - 1
         return self._frame("output_item.done", output_index=index, item=self._output[index])
 
-    def _text_frame(self, stage: str, **fields: object) -> str:
+    def _text_frame(self, stage: str, logprobs: Sequence[Json], **fields: object) -> str:
         if self._output[-1]["type"] == "reasoning":
             return self._part_frame(f"reasoning_text.{stage}", **fields)
-        return self._part_frame(f"output_text.{stage}", logprobs=[], **fields)
+        return self._part_frame(f"output_text.{stage}", logprobs=logprobs, **fields)
 
     def _call_frame(self, stage: str, **fields: object) -> str:
         kind = self._output[-1]["type"]

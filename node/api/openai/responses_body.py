@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from inference.core.request import Message, Tool, ToolCall
-from node.api.common.body import Body, Json
-from node.api.common.content import Content, Result, message_of
+from node.api.common.body import Body, Json, refused
+from node.api.common.content import Content, Part, Result, message_of, unreadable
 from node.api.common.custom_tools import custom_tool
 from node.api.common.fields import (
     MAX_MESSAGES,
@@ -17,8 +17,40 @@ from node.api.common.fields import (
     Function,
     SamplingBody,
     TemplateArguments,
+    ThinkingBudget,
+    TopLogprobs,
 )
 from node.api.openai.output_options import AUTO, Choice, Effort, Format
+
+# A request that offers one of these relies on it. OpenAI's other tools are left out instead, since
+# Codex offers them unasked: web search, above all.
+_REFUSED_TOOLS = frozenset(
+    {"file_search", "code_interpreter", "mcp", "computer", "computer_use_preview", "video_read"}
+    | {"shell", "apply_patch", "programmatic_tool_calling"}
+)
+_TOOL_LISTS = ("additional_tools", "tool_search_output")  # Items that offer further tools.
+
+
+class ResponseTool(Function):
+    """A function, a custom tool that takes free text, or a namespace of further tools."""
+
+    type: str = "function"
+    name: str = Field(default="", max_length=256)
+    format: Json = Field(default={})
+    tools: list["ResponseTool"] = Field(default=[], max_length=MAX_TOOLS)
+
+    @field_validator("type")
+    @classmethod
+    def _is_supported(cls, kind: str) -> str:
+        if kind in _REFUSED_TOOLS:
+            raise ValueError(f"{kind!r} is not supported; describe the tool as a function")
+        return kind
+
+
+class TextOptions(Body):
+    """Options for the text of a response."""
+
+    format: Format = Format()
 
 
 class Item(Body):
@@ -35,6 +67,31 @@ class Item(Body):
     arguments: Arguments = Field(default={})
     input: Any = None
     output: Result = ()
+    tools: list[ResponseTool] = Field(default=[], max_length=MAX_TOOLS)
+    current_time: str | float = ""
+    # What a `configuration_update` changes.
+    reasoning: Effort | None = None
+    text: TextOptions | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_supported(cls, item: Any) -> Any:
+        match item:
+            case {"type": "compaction" | "compaction_trigger" as kind}:
+                raise ValueError(f"{kind!r} is not supported; send the conversation itself")
+            case {"type": "configuration_update", "tools": dict()}:
+                raise ValueError("a configuration_update cannot change tools; change `tools`")
+            case {"type": "configuration_update"}:
+                return item
+            case dict():  # Other items use these names for other things.
+                unused = ("reasoning", "text", *("tools",) * (item.get("type") not in _TOOL_LISTS))
+                return {key: value for key, value in item.items() if key not in unused}
+        return item
+
+    @property
+    def role_and_parts(self) -> tuple[str, Sequence[Part]]:
+        is_reply = self.type in ("function_call", "custom_tool_call", "reasoning")
+        return (self.role if self.type == "message" else "assistant" * is_reply), self.content
 
 
 def as_items(given: Any) -> Any:
@@ -42,19 +99,10 @@ def as_items(given: Any) -> Any:
     return [{"content": given}] if isinstance(given, str) else given
 
 
-class ResponseTool(Function):
-    """A function, a custom tool that takes free text, or a namespace of further tools."""
+class CacheOptions(Body):
+    """Options for the prompt cache, which needs none here."""
 
-    type: str = "function"
-    name: str = Field(default="", max_length=256)
-    format: Json = Field(default={})
-    tools: list["ResponseTool"] = Field(default=[], max_length=MAX_TOOLS)
-
-
-class TextOptions(Body):
-    """Options for the text of a response."""
-
-    format: Format = Format()
+    prewarm: Annotated[Any, refused("ask for one token, which fills the cache too")] = None
 
 
 class ResponseBody(SamplingBody):
@@ -78,6 +126,21 @@ class ResponseBody(SamplingBody):
     text: TextOptions = TextOptions()
     metadata: Json = Field(default={})
     chat_template_kwargs: TemplateArguments = Field(default={})
+    thinking_budget: ThinkingBudget = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = Field(default=[])
+    top_logprobs: TopLogprobs = 0
+    prompt_cache_options: CacheOptions = CacheOptions()
+    conversation: Annotated[Any, refused("use previous_response_id, or send the history")] = None
+    prompt: Annotated[Any, refused("there are no stored prompts; send instructions")] = None
+    background: Annotated[Any, refused("a response runs only while its request is open")] = None
+    context_management: Annotated[Any, refused("nothing is compacted; use truncation")] = None
+    moderation: Annotated[Any, refused("there is no moderation model")] = None
+
+    @property
+    def logprobs(self) -> int | None:
+        is_wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return self.top_logprobs if is_wanted else None
 
 
 class _ItemHead(Body):
@@ -111,7 +174,11 @@ def flatten_tools(tools: Sequence[ResponseTool], namespace: str = "") -> Iterato
     for given in tools:
         tool = replace(given.tool, name=_flat_name(namespace, given.name))
         if given.type == "namespace":
-            yield from flatten_tools(given.tools, given.name)
+            members = list(given.tools)
+            if members and given.description:  # The model is shown no namespace, only its tools.
+                described = f"{given.description}\n{members[0].description}"
+                members[0] = members[0].model_copy(update={"description": described})
+            yield from flatten_tools(members, given.name)
         elif given.type == "function" and given.name:
             yield FlatTool(tool, given.name, namespace, is_custom=False)
         elif given.type == "custom" and given.name:
@@ -120,7 +187,7 @@ def flatten_tools(tools: Sequence[ResponseTool], namespace: str = "") -> Iterato
 
 
 def messages_of(items: Sequence[Item]) -> list[Message]:
-    """The items as messages, with one for each assistant turn. Unknown item types are skipped."""
+    """The items as messages, with one for each assistant turn."""
     messages: list[Message] = []
     for message in filter(None, map(_message, items)):
         if messages and messages[-1].role == message.role == "assistant":
@@ -149,7 +216,11 @@ def _message(item: Item) -> Message | None:
             return Message("assistant", "", calls=(call,))
         case "function_call_output" | "custom_tool_call_output":
             return message_of("tool", item.output, call_id=item.call_id)
-    return None
+        case "current_time_reminder":
+            return message_of("system", [f"The time is {item.current_time}."])
+        case "configuration_update" | "additional_tools" | "tool_search_output":
+            return None
+    return message_of("user", [unreadable(item.type)])
 
 
 def _flat_name(namespace: str, name: str) -> str:

@@ -4,6 +4,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
 from typing import Literal
 from urllib.request import Request
 
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from node.base.process import DIRECT_OPENER, wait_for
-from scripts.dev.checkpoints import END_TOKEN
+from scripts.dev.checkpoints import END_TOKEN, NEVER_END
 from tests.support.nodes import Nodes, chunks, send
 from tests.support.scripted_models import (
     CHANNELS,
@@ -37,6 +38,7 @@ TURN = f"<think>\nTwo dice.\n</think>\n\nRolling 🎲.\n{call('roll', n=1)}\n{ca
 SCRIPT = [{"role": "user", "content": say(TURN, "Seven.")}]
 HI = [{"role": "user", "content": "Hi"}]
 LETTER_A, THINK, UNTHINK, CALL, HARMONY_END = 64, 257, 258, 259, 262  # Token ids.
+MODELS = ["harmony", "plain", "short", "tagged"]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 both_ways = pytest.mark.parametrize("streamed", [False, True])
@@ -58,6 +60,7 @@ def node(tmp_path_factory, make_model):
     write_chat_tokenizer(make_model(root / "models/tagged", CONFIG), TAGGED, TAGS)
     write_chat_tokenizer(make_model(root / "models/harmony", CONFIG), HARMONY, CHANNELS)
     make_model(root / "models/plain", CONFIG)
+    make_model(root / "models/short", CONFIG | {"max_position_embeddings": 24})
     options = ("--model-dir", root / "models", "--min-nodes", 2, "--model", "tagged")
     with Nodes(root) as nodes:
         yield nodes.cluster(2, *options, environment=SCRIPTED)[0]
@@ -260,7 +263,16 @@ def test_ollama_models(node, llama):
     def loaded():
         return {each.model: each for each in llama.ps().models}
 
-    assert [each.model for each in llama.list().models] == ["harmony", "plain", "tagged"]
+    assert [each.model for each in llama.list().models] == MODELS
+    assert (datetime.now(UTC) - llama.list().models[0].modified_at).days == 0
+    llama.copy("plain", "twin")
+    assert llama.list().models[-1].model == "twin"
+    for name, refusal in (("plain", "'twin'"), ("gpt-4", "404"), ("tagged", "never deletes")):
+        with pytest.raises(ollama.ResponseError, match=refusal):
+            llama.delete(name)
+    assert llama.delete("twin:latest").status == "success" and len(llama.list().models) == len(
+        MODELS
+    )
     shown = llama.show("tagged")
     assert shown.capabilities == ["completion", "tools", "thinking"]
     assert shown.modelinfo["llama.context_length"] == 4096
@@ -272,6 +284,46 @@ def test_ollama_models(node, llama):
     assert "plain" not in loaded()
     with pytest.raises(ollama.ResponseError, match="nothing"):
         llama.show("nothing")
+
+
+def test_anthropic_limits_and_models(claude):
+    ask = partial(claude.messages.create, model="plain", extra_body=NEVER_END)
+    warmed = ask(messages=[{"role": "user", "content": "Warm " * 9}], max_tokens=0)
+    assert (warmed.content, warmed.stop_reason, warmed.usage.output_tokens) == ([], "max_tokens", 0)
+    full = ask(model="short", messages=HI, max_tokens=99)
+    assert full.stop_reason == "model_context_window_exceeded"
+    assert [each.display_name for each in claude.models.list(limit=2)] == MODELS
+    assert claude.models.retrieve("plain").max_input_tokens == 4096
+
+
+def test_a_thinking_budget_in_each_dialect(node, claude):
+    letters = {"logit_bias": {LETTER_A: 99}, "chat_template_kwargs": {"opens": True}}
+    message = chat(node, thinking_budget=3, max_tokens=6, **letters)["message"]
+    assert (message["reasoning_content"], message["content"]) == ("aaa", "aa")
+    thinking = {"type": "enabled", "budget_tokens": 3}
+    thought, text = claude.messages.create(
+        model="tagged", messages=HI, max_tokens=6, thinking=thinking, extra_body=letters
+    ).content
+    assert (thought.thinking, text.text) == ("aaa", "aa")
+
+
+def test_older_and_other_servers_fields(node, gpt, llama):
+    script = [{"role": "user", "content": say(call("roll", n=1))}]
+    with gpt.chat.completions.stream(model="tagged", messages=script, functions=[ROLL]) as stream:
+        (choice,) = stream.get_final_completion().choices
+    assert choice.finish_reason == "function_call"
+    assert choice.message.function_call.arguments == '{"n": 1}'
+    chosen = chat(node, guided_choice=["a/b.", "c+"], **NO_THINKING)
+    assert chosen["message"]["content"] in ("a/b.", "c+")
+    ending = {"logit_bias": {END_TOKEN: 99, LETTER_A: 50}}
+    assert chat(node, min_tokens=3, **ending)["message"]["content"] == "aaa"
+    scored = llama.chat("plain", HI, logprobs=True, top_logprobs=2, options={"num_predict": 2})
+    assert [len(each.top_logprobs) for each in scored.logprobs] == [2, 2]
+    begun = [*HI, {"role": "assistant", "content": "So"}]
+    body = {"model": "tagged", "messages": begun, "tools": TOOLS, "continue_final_message": True}
+    tokens = node.ask("/tokenize", body)["tokens"]
+    text = node.ask("/detokenize", {"model": "tagged", "tokens": tokens})["prompt"]
+    assert "Roll dice" in text and text.endswith("assistant:So")
 
 
 def test_harmony_channels(node):
@@ -355,7 +407,8 @@ def test_an_unsupported_schema_is_refused_unless_nothing_was_promised(node, sche
     form = {"type": "json_schema", "json_schema": {"schema": wrapped}}
     tool = {"name": "f", "parameters": wrapped}
     for fields, status in (
-        ({"response_format": form}, 400),
+        ({"response_format": form}, 200),
+        ({"response_format": form | {"strict": True}}, 400),
         ({"tools": [{"function": tool | {"strict": True}}]}, 400),
         ({"tools": [{"function": tool}], "tool_choice": "required"}, 200),
     ):
@@ -370,8 +423,12 @@ def test_an_overlong_prompt_is_worded_for_each_agent(node, gpt, claude, llama):
     assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(anthropic.BadRequestError, match=r"too long: 50\d{5} tokens > 4095 maximum"):
         claude.messages.create(model="tagged", messages=long, max_tokens=1)
-    with pytest.raises(ollama.ResponseError, match="context length is 9 "):
-        llama.chat("tagged", HI, options={"num_ctx": 9})
+    with pytest.raises(ollama.ResponseError, match="context length is 4096 "):
+        llama.chat("tagged", [{"role": "user", "content": "x" * 5000}])
+    history = [*HI, {"role": "assistant", "content": "x" * 5000}, *HI]
+    trimmed = llama.chat("tagged", history, options={"num_ctx": 9, "num_predict": 1})
+    alone = gpt.responses.create(input=history, truncation="auto", max_output_tokens=1)
+    assert trimmed.prompt_eval_count == alone.usage.input_tokens == len("user: Hi\nassistant:")
     body = json.dumps({"input": "x" * 5000, "stream": True}).encode()
     assert send(node, "/v1/responses", raw=body)[0] == 400
     codex = Request(f"{node.url}/v1/responses", body, {"Originator": "codex_exec"})

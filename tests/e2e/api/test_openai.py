@@ -161,6 +161,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("/v1/completions", TEXT | {"prompt": [1, -1]}, 400, "-1 is not a token"),
         ("/v1/completions", TEXT | {"prompt": ""}, 400, "prompt"),
         ("/v1/completions", TEXT | {"prompt": [1, "a"]}, 400, "prompt"),
+        ("/v1/completions", TEXT | {"suffix": "end"}, 400, "suffix: this model has no"),
         ("/v1/completions", [], 400, "JSON object"),
         ("/detokenize", {"model": "tiny", "tokens": [2**70]}, 400, "tokens"),
         ("/v1/cluster/load", {"model": "tiny", "min_nodes": 0}, 400, "min_nodes"),

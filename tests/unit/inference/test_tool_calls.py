@@ -36,6 +36,7 @@ GEMMA = ReplyFormat(call_start="<|tool_call>", call_end="<tool_call|>")
 
 F = '{"name": "f", "arguments": {"n": 1}}'
 XML = "<function=f>\n<parameter=n>\n1\n</parameter>\n</function>"
+NO_TOOL = '{"arguments": {}, "name": "h"} and so on'
 ONE, NONE = ("f", {"n": 1}), ("g", {})
 
 
@@ -115,6 +116,8 @@ CASES = {
     "a type first": (LLAMA, '{"type": "function", "name": "f", "parameters": {"n": "1"}}', [ONE]),
     "Granite's list": (GRANITE, f"{GRANITE_CALLS}[{F}, {F}]", [ONE, ONE]),
     "Granite's other marker": (GRANITE, f"<tool_call>[{F}]", [ONE]),
+    "Granite's name last": (GRANITE, '<tool_call>[{"arguments": {"n": 1}, "name": "f"}]', [ONE]),
+    "a name last that is no tool's": (TAGS, NO_TOOL, [NO_TOOL]),
     "an id last, then text": (MISTRAL, f'[TOOL_CALLS][{F[:-1]}, "id": "a1"}}] So', [ONE, "So"]),
     "a marker each": (MISTRAL, '[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]g[ARGS]{}', [ONE, NONE]),
     "on the analysis channel": (

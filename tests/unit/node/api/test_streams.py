@@ -214,3 +214,18 @@ def test_a_keep_alive_carries_the_open_item_as_far_as_it_is_written():
     ):
         assert all(map(exchange.frames, events))
         assert at(f"response.output.{path}", *data_of(exchange.keep_alive())) == expected
+
+
+def test_a_stream_that_holds_arguments_back_is_kept_alive(monkeypatch):
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.02)
+    is_alive = asyncio.Event()
+
+    async def events():
+        while not is_alive.is_set():
+            yield CALL[1]
+
+    async def check(response):
+        assert b'"done": false' in await response.content.readline()
+        is_alive.set()
+
+    serve("/api/chat", events(), check)
