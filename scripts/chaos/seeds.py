@@ -15,7 +15,8 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
 from types import FrameType
 
 from scripts.chaos.simulation.scenario import Outcome, run_seed
@@ -29,19 +30,21 @@ def outcomes(
 ) -> Iterator[Outcome]:
     """Run the seeds in `jobs` new processes."""
     os.environ["PYTHONHASHSEED"] = str(hash_seed)
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(jobs, context, initializer=gc.freeze) as pool:
-        yield from pool.map(_run, seeds, [verbose] * len(seeds))
+    with multiprocessing.get_context("spawn").Pool(jobs, _prepare_worker) as pool:
+        yield from pool.imap(partial(_run, verbose=verbose), seeds)
 
 
-def _run(seed: int, verbose: bool) -> Outcome:
+def _prepare_worker() -> None:
+    gc.freeze()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
     signal.signal(signal.SIGVTALRM, _interrupt)
+
+
+def _run(seed: int, *, verbose: bool) -> Outcome:
     signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS, CPU_SECONDS)
     try:
         outcome = run_seed(seed, verbose=verbose)
     except KeyboardInterrupt as interrupt:
-        if not interrupt.args:
-            raise
         outcome = Outcome(seed, f"A loop never ends, in\n{interrupt}", "", 0, 0, 0)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     gc.collect()  # So that nothing of this seed is finalized during the next.
@@ -67,13 +70,15 @@ def main() -> None:
     is_replay = args.replay is not None
     seeds = [args.replay] if is_replay else range(args.first, args.first + args.count)
     began, results = time.monotonic(), list[Outcome]()
-    for outcome in outcomes(seeds, args.jobs, verbose=is_replay):
-        results.append(outcome)
-        if outcome.violation:
-            print(f"Seed {outcome.seed}: {outcome.violation}", flush=True)
-    rate, failed = len(seeds) / (time.monotonic() - began), sum(bool(r.violation) for r in results)
+    with suppress(KeyboardInterrupt):  # Report the seeds that have ended.
+        for outcome in outcomes(seeds, args.jobs, verbose=is_replay):
+            results.append(outcome)
+            if outcome.violation:
+                print(f"Seed {outcome.seed}: {outcome.violation}", flush=True)
+    rate = len(results) / (time.monotonic() - began)
+    failed = sum(bool(outcome.violation) for outcome in results)
     print(
-        f"{failed} of {len(seeds)} seeds failed, at {rate:.1f} seeds a second. "
+        f"{failed} of {len(results)} seeds failed, at {rate:.1f} seeds a second. "
         f"{sum(r.faults for r in results)} faults; {sum(r.answered for r in results)} requests "
         f"answered, and {sum(r.refused for r in results)} refused."
     )
@@ -82,7 +87,7 @@ def main() -> None:
         differing = [outcome.seed for outcome in results if outcome not in again]
         print(f"Seeds that ran differently the second time: {differing or 'none'}")
         failed += len(differing)
-    sys.exit(1 if failed else 0)
+    sys.exit(1 if failed or len(results) < len(seeds) else 0)
 
 
 if __name__ == "__main__":
