@@ -171,13 +171,28 @@ def unload(
     if as_json:
         echo_json(result)
     else:
-        echo(f"{result['model']} {'is unloaded' if result['was_loaded'] else 'was not loaded'}.")
+        outcome = "is unloaded" if result["was_loaded"] else "was not loaded"
+        echo(f"{result['model']} {outcome}{', and is unpinned' if result['was_pinned'] else ''}.")
 
 
 @with_client
-def pull(node: "Client", model: Model, as_json: AsJson = False) -> None:
+def pull(
+    node: "Client",
+    model: Model,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Stop every node's download of it instead.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Fetch a whole copy of a model to this node."""
-    result = _post_with_progress(node, "Fetching", "/v1/models/pull", {"model": model})
+    if cancel:
+        _cancel_download(node, model, as_json)
+        return
+    try:
+        result = _post_with_progress(node, "Fetching", "/v1/models/pull", {"model": model})
+    except KeyboardInterrupt:
+        echo("The node goes on downloading. To stop it, run this again with --cancel.", err=True)
+        raise
     if as_json:
         echo_json(result)
     else:
@@ -185,6 +200,16 @@ def pull(node: "Client", model: Model, as_json: AsJson = False) -> None:
             f"Fetched {format_size(result['fetched'])}" if result["fetched"] else "Nothing to fetch"
         )
         echo(f"{fetched}: this node has all {format_size(result['size'])} of {result['model']}.")
+
+
+def _cancel_download(node: "Client", model: str, as_json: bool) -> None:
+    result = node.request_json("/v1/models/cancel", {"model": model})
+    if as_json:
+        echo_json(result)
+    elif nodes := ", ".join(result["nodes"]):
+        echo(f"Cancelled the download of {result['model']} on {nodes}. What has arrived is kept.")
+    else:
+        echo(f"No node is downloading {result['model']}.")
 
 
 @with_client

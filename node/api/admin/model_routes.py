@@ -13,6 +13,7 @@ from node.api.common.client import is_local
 from node.api.common.http import SERVICES, read_json
 from node.api.ollama.body import CopyBody, ModelBody
 from node.cluster.messages import Phase, PipelineStatus
+from node.models.states import NodeDisks
 from node.placement.policy.report import as_json
 from node.serving.services import Services
 from node.settings.names import match_ignoring_case
@@ -24,7 +25,7 @@ READ_ONLY_PLACES = {"model-dir": "a --model-dir", "cache": "the Hugging Face cac
 
 
 class StoredModelBody(Body):
-    """The model to pull or remove."""
+    """The model to pull, to stop downloading, or to remove."""
 
     model: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -89,11 +90,13 @@ async def unload(request: web.Request) -> web.Response:
     """Unload a model, and unpin it."""
     body, services = UnloadBody.parse(await read_json(request)), request.app[SERVICES]
     model = services.resolver.resolve(body.model)
+    was_pinned = services.pool.is_pinned(model)
     await _pin(services, model, False)  # A pinned model would be loaded again at once.
     was_loaded = await services.placer.unload(model, force=body.force)
-    if not was_loaded and model not in services.registry.ids():
+    if not (was_loaded or was_pinned) and model not in services.registry.ids():
         raise services.registry.not_found(model)
-    return web.json_response({"model": model, "state": "unloaded", "was_loaded": was_loaded})
+    before = {"was_loaded": was_loaded, "was_pinned": was_pinned}
+    return web.json_response({"model": model, "state": "unloaded", **before})
 
 
 async def _pin(services: Services, model: str, pin: bool) -> None:
@@ -109,6 +112,22 @@ async def pull(request: web.Request) -> web.Response:
     fetched = await services.registry.pull(model, by_owner=is_local(request))
     size = (await services.registry.summary(model)).size
     return web.json_response({"model": model, "size": size, "fetched": fetched})
+
+
+@routes.post("/v1/models/cancel")
+async def cancel_download(request: web.Request) -> web.Response:
+    """Stop every node's download of a model, and keep what has arrived."""
+    body, services = StoredModelBody.parse(await read_json(request)), request.app[SERVICES]
+    model, view = services.resolver.resolve(body.model), services.view
+    await view.membership.refresh()
+    disks = NodeDisks(view.nodes.values())
+    is_downloading = any(copy["state"] == "downloading" for copy in disks.copies(model))
+    if is_downloading and (first := view.serving(model)) and first.phase is Phase.LOADING:
+        await _pin(services, model, False)  # A pinned model would be downloaded again at once.
+    nodes = await services.registry.cancel_downloads(model)
+    if not nodes and model not in disks.models:
+        raise services.registry.not_found(model)
+    return web.json_response({"model": model, "nodes": sorted(map(view.name_of, nodes))})
 
 
 @routes.post("/v1/models/remove")
@@ -155,14 +174,15 @@ async def _remove(services: Services, model: str) -> Json:
     registry = services.registry
     await registry.rescan()
     await services.view.membership.refresh()
-    if not (copies := registry.copies(model)):
+    if model not in NodeDisks(services.view.nodes.values()).models:
         raise registry.not_found(model)
+    copies = registry.copies(model)
     kept = [
         f"{node.name!r} has it in {READ_ONLY_PLACES[copy.place]}, from which ringlet never deletes."
         for node, copy in copies
         if copy.place in READ_ONLY_PLACES
     ]
-    if len(kept) == len(copies):
+    if kept and len(kept) == len(copies):
         message = f"{model!r} is in no node's store. {kept[0]}"
         raise Failure(FailureKind.NOT_IN_STORE, message, "model")
     await services.placer.unload(model)
