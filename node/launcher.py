@@ -12,7 +12,8 @@ COMMANDS = frozenset(
     {
         *("start", "demo", "key", "status", "chat", "models", "pull", "rm", "load", "unload"),
         *("plan", "invite", "join", "doctor", "bench", "service", "launch", "stop", "logs"),
-        *("clear-cache", "--help", "--install-completion", "--show-completion"),
+        *("clear-cache", "requests", "cancel"),
+        *("--help", "--install-completion", "--show-completion"),
     }
 )
 _TRIED_VARIABLE = "_RINGLET_HANDED_TO"

@@ -5,6 +5,7 @@ The commands:
 - start, status, chat, plan, bench, demo: the command of the same name
 - models: `models`, `load`, `unload`, `pull`, `rm` and `clear-cache`
 - pairing: `invite`, `join` and `key`, with their networking in invitations
+- requests: `requests` and `cancel`
 - running: `stop` and `logs`
 - launch: `launch`, with each agent's configuration in agents, and its way into TLS in tunnel
 - service: `service`, with launchd and systemd in service_managers
@@ -35,6 +36,7 @@ from node.cli import (
     models,
     pairing,
     plan,
+    requests,
     running,
     service,
     start,
@@ -75,6 +77,8 @@ for command in (
     running.logs,
     demo.demo,
     status.status,
+    requests.requests,
+    requests.cancel,
     chat.chat,
     launch.launch,
     bench.bench,

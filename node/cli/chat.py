@@ -102,11 +102,17 @@ def _read_line() -> str:
 
 def _stream_reply(node: "Client", body: dict[str, Any]) -> Iterator[str]:
     """Print the reply as it streams, with reasoning on stderr, and yield its pieces of content."""
-    from node.cli.display import progress
+    from node.cli.display import progress, prompt_bar
 
     with ExitStack() as spinner:
-        spinner.enter_context(progress(node, "Waiting for the first token"))
-        for chunk in node.stream("/v1/chat/completions", body):
+        show = spinner.enter_context(progress(node, "Waiting for the first token"))
+        last_detail = ""
+        for chunk in node.stream("/v1/chat/completions", body | {"return_progress": True}):
+            if reading := chunk.get("prompt_progress"):
+                show(prompt_bar("Reading the prompt", reading))
+            if (detail := chunk.get("request", {}).get("detail", "")) and detail != last_detail:
+                echo(f"\n[The reply {detail}.]", err=True)
+            last_detail = detail
             for delta in (choice["delta"] for choice in chunk["choices"]):
                 reasoning, text = delta.get("reasoning_content", ""), delta.get("content", "")
                 if reasoning or text:

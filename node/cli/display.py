@@ -1,7 +1,7 @@
 """Tables and progress bars. rich is slow to import, so commands import this only when they run."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +43,17 @@ class Bar:
     detail: str = ""
 
 
+def prompt_bar(label: str, progress: dict[str, Any]) -> Bar:
+    """A bar for a request's `prompt_progress`."""
+    done, total, cached = progress["processed"], progress["total"], progress["cache"]
+    parts = (
+        f"{done:,} of {total:,} tokens",
+        f"{cached:,} cached" if cached else "",
+        format_time_left(progress["seconds_left"]),
+    )
+    return Bar(label, done / total, ", ".join(filter(None, parts)))
+
+
 def bars(cluster: dict[str, Any]) -> list[Bar]:
     """A bar for each download and each model load under way in a /v1/cluster response."""
     found = []
@@ -62,14 +73,15 @@ def bars(cluster: dict[str, Any]) -> list[Bar]:
 
 
 @contextmanager
-def progress(node: Client, waiting_for: str) -> Iterator[None]:
+def progress(node: Client, waiting_for: str) -> Iterator[Callable[[Bar], None]]:
     """On a terminal, show the cluster's downloads and loads until the block ends.
 
-    While there are none, it shows a spinner labelled `waiting_for`.
+    While there are none, it shows a spinner labelled `waiting_for`. The block is given a
+    function that shows a bar of its own in place of all those.
     """
     console, ended = Console(stderr=True), threading.Event()
     if not console.is_terminal:
-        yield
+        yield lambda _: None
         return
     display = Progress(
         SpinnerColumn(),
@@ -82,12 +94,20 @@ def progress(node: Client, waiting_for: str) -> Iterator[None]:
         redirect_stdout=False,
     )
 
+    own, drawing = list[Bar](), threading.Lock()
+
     def draw(current: list[Bar]) -> None:
-        for task in display.task_ids:
-            display.remove_task(task)
-        for bar in current or [Bar(waiting_for)]:
-            total, done = (None, 0) if bar.fraction is None else (100, int(100 * bar.fraction))
-            display.add_task(printable(bar.label), total=total, completed=done, detail=bar.detail)
+        with drawing:
+            for task in display.task_ids:
+                display.remove_task(task)
+            for bar in own or current or [Bar(waiting_for)]:
+                total, done = (None, 0) if bar.fraction is None else (100, int(100 * bar.fraction))
+                label = printable(bar.label)
+                display.add_task(label, total=total, completed=done, detail=bar.detail)
+
+    def show(bar: Bar) -> None:
+        own[:] = [bar]
+        draw([])
 
     def poll() -> None:
         while not ended.wait(POLL_SECONDS):
@@ -98,6 +118,6 @@ def progress(node: Client, waiting_for: str) -> Iterator[None]:
         draw([])
         threading.Thread(target=poll, daemon=True).start()
         try:
-            yield
+            yield show
         finally:
             ended.set()

@@ -1,38 +1,63 @@
 """`node status`, and the wording of placements that other commands share."""
 
+import time
 from typing import TYPE_CHECKING, Any
 
 from node.base.config import format_size
 from node.cli.common import AsJson, echo, echo_json, with_client
+from node.cli.requests import print_requests
 
 if TYPE_CHECKING:
     from node.cli.client import Client
 
+EVENTS_SHOWN = 8
+_STEP_PARTS = {"compute": "compute_ms", "network": "network_ms", "waiting": "wait_ms"}
+
 
 @with_client
 def status(node: "Client", as_json: AsJson = False) -> None:
-    """Show the cluster's nodes and loaded models."""
+    """Show the cluster's nodes, loaded models, running requests and recent events."""
     cluster = node.request_json("/v1/cluster")
     if as_json:
         return echo_json(cluster)
-    from node.cli.display import bars, print_table
+    _print_nodes(cluster)
+    echo()
+    _print_models(cluster)
+    _print_step_times(cluster)
+    _print_requests(cluster)
+    _print_events(cluster)
+    for rejected in cluster["left_out"]:
+        echo("{who} {why}. {fix}".format(**rejected))
+    for member in cluster["nodes"]:
+        if problem := member["settings_problem"]:
+            echo(f"The settings.toml of {member['name']} is not in use: {problem}")
+    for warning in node.request_json("/v1/settings")["warnings"]:
+        echo(f"settings.toml: {warning}")
+    if len(cluster["nodes"]) == 1 and not cluster["departed"]:
+        echo("This node is alone. `node invite` adds another; `node doctor` finds a missing one.")
+    return None
+
+
+def _print_nodes(cluster: dict[str, Any]) -> None:
+    from node.cli.display import print_table
 
     own_id = cluster["self"]
     rtt_ms = {link["to"]: link["rtt_ms"] for link in cluster["links"] if link["from"] == own_id}
     round_trips = {own_id: "this node"} | {peer: f"{ms:.1f} ms" for peer, ms in rtt_ms.items()}
-    print_table(
-        ("NODE", "DEVICE", "MEMORY", "ROUND TRIP"),
-        (
-            (
-                member["name"],
-                member["device"]["name"],
-                _format_memory(member),
-                round_trips.get(member["id"]),
-            )
-            for member in sorted(cluster["nodes"], key=lambda member: member["name"])
-        ),
+    live = (
+        (each["name"], each["device"]["name"], _format_memory(each), round_trips.get(each["id"]))
+        for each in sorted(cluster["nodes"], key=lambda member: member["name"])
     )
-    echo()
+    departed = (
+        (each["name"], None, None, f"left at {_format_time(each['time'])}")
+        for each in cluster["departed"]
+    )
+    print_table(("NODE", "DEVICE", "MEMORY", "ROUND TRIP"), (*live, *departed))
+
+
+def _print_models(cluster: dict[str, Any]) -> None:
+    from node.cli.display import bars, print_table
+
     if placements := cluster["placements"]:
         print_table(
             ("MODEL", "STATE", "LAYERS", "NOW"),
@@ -52,16 +77,51 @@ def status(node: "Client", as_json: AsJson = False) -> None:
         echo(f"Waiting for memory, in this order: {', '.join(queue)}")
     for bar in bars(cluster):
         echo(f"{bar.label}: {bar.fraction or 0:.0%}  {bar.detail}".rstrip())
-    for rejected in cluster["left_out"]:
-        echo("{who} {why}. {fix}".format(**rejected))
-    for member in cluster["nodes"]:
-        if problem := member["settings_problem"]:
-            echo(f"The settings.toml of {member['name']} is not in use: {problem}")
-    for warning in node.request_json("/v1/settings")["warnings"]:
-        echo(f"settings.toml: {warning}")
-    if len(cluster["nodes"]) == 1:
-        echo("This node is alone. `node invite` adds another; `node doctor` finds a missing one.")
-    return None
+
+
+def _print_step_times(cluster: dict[str, Any]) -> None:
+    """Each stage's share of a decode step, for the placements that have decoded."""
+    from node.cli.display import print_table
+
+    names, rows = {member["id"]: member["name"] for member in cluster["nodes"]}, []
+    for placement in sorted(cluster["placements"], key=lambda p: (p["model"], p["replica"])):
+        timed = [
+            [times[f] for f in _STEP_PARTS.values()] for times in placement["activity"]["stages"]
+        ]
+        step = sum(map(sum, timed))
+        for stage, parts in zip(placement["stages"], timed if step else (), strict=False):
+            shares = [f"{ms:.1f} ms ({ms / step:.0%})" for ms in parts]
+            rows.append([_format_model(placement, cluster), names.get(stage["node"]), *shares])
+    if rows:
+        echo()
+        print_table(("A STEP OF", "STAGE", *map(str.upper, _STEP_PARTS)), rows)
+
+
+def _print_requests(cluster: dict[str, Any]) -> None:
+    from node.cli.display import prompt_bar
+
+    if not (active := [request for request in cluster["requests"] if not request["ended"]]):
+        return
+    echo()
+    print_requests(active)
+    if hidden := cluster["active_requests"] - len(active):
+        echo(f"`node requests` lists {hidden} more.")
+    for request in (request for request in active if request["prompt_progress"]):
+        bar = prompt_bar(f"Reading the prompt of {request['id']}", request["prompt_progress"])
+        echo(f"{bar.label}: {bar.detail}")
+
+
+def _print_events(cluster: dict[str, Any]) -> None:
+    if events := cluster["events"][-EVENTS_SHOWN:]:
+        echo("\nRecent events:")
+        for event in events:
+            echo(f"  {_format_time(event['time'])}  {event['message']}")
+
+
+def _format_time(unix_time: float) -> str:
+    """The local time of day, after the date unless that is today's."""
+    then = time.localtime(unix_time)
+    return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%b %d %H:%M", then)
 
 
 def replicas_of(model: str, cluster: dict[str, Any]) -> list[dict[str, Any]]:

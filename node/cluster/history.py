@@ -85,5 +85,7 @@ class HistorySync:
         if latest := self._view.nodes.get(node.id):
             why = "it is stuck" if latest.condition is Condition.STUCK else "it was stopped"
         held = sorted({lease.model for lease in node.leases if not lease.is_retained})
-        message = f"{node.name} left: {why}." + (f" It ran {listed(held)}." if held else "")
+        message = f"{node.name} left: {why}." + (
+            f" It held layers of {listed(held)}." if held else ""
+        )
         self._view.record(EventKind.LEFT, node.id, message, [node.name], held)

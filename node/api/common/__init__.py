@@ -7,6 +7,7 @@
 - client.py: whether a client is on this machine.
 - uploads.py: reading a body, within limits on its size, its pace and the large ones held at once.
 - http.py: a handler's access to the node's services and the request's JSON.
+- progress.py: names a request's client, and words its progress for a stream.
 - streaming.py: writing a streamed response, with keep-alives.
 - image_urls.py: fetching the images that a request names by URL.
 - metrics.py: Prometheus metrics and the request log.

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from inference.core.failures import Failure
@@ -17,6 +17,7 @@ from inference.core.outputs import (
 )
 from inference.core.request import Request, ToolCall
 from node.api.common.body import Json
+from node.cluster.requests import RequestStatus
 
 MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -99,6 +100,8 @@ class Exchange(ABC):
         # stream opens before that only if it takes long, as during a download.
         self.model, self.prompt_tokens = request.model or "", 0
         self.keep_seconds: float | None = None  # Idle seconds until the model is to be unloaded.
+        self.wants_progress = False  # Whether its keep-alives are frequent, and give its status.
+        self.status: Callable[[], RequestStatus | None] = lambda: None  # The handler sets it.
 
     @abstractmethod
     def full_reply(self, events: Iterable[Event]) -> Json:

@@ -15,7 +15,7 @@ from node.api.common.exchange import Exchange, without_broken_calls
 from node.api.common.http import SERVICES, read_json
 from node.api.common.image_urls import inline_images
 from node.api.common.metrics import ANSWERED, record_usage
-from node.api.common.progress import HANDLER_SCOPE, client_of
+from node.api.common.progress import HANDLER_SCOPE, PROGRESS_SECONDS, client_of, progress_comment
 from node.api.common.streaming import stream
 from node.api.common.uploads import end_turn
 
@@ -25,7 +25,9 @@ RunJob = Callable[[Job], Awaitable[JobResult]]
 async def answer(request: web.Request, exchange: Exchange) -> web.StreamResponse:
     """Generate the reply to `exchange`, streamed or not. Every generating route ends here."""
     if exchange.is_streamed:
-        return await stream(request, exchange, _events(request, exchange))
+        idle_seconds = PROGRESS_SECONDS if exchange.wants_progress else None
+        comment = partial(progress_comment, exchange)
+        return await stream(request, exchange, _events(request, exchange), idle_seconds, comment)
     async with aclosing(_events(request, exchange)) as events:
         collected = [event async for event in events]
     reply = await asyncio.to_thread(exchange.full_reply, without_broken_calls(collected))
@@ -38,7 +40,7 @@ async def _events(request: web.Request, exchange: Exchange) -> AsyncGenerator[Ev
     reply = await services.ingress.open(exchange.request, client_of(request))
     end_turn(request)
     exchange.model, exchange.prompt_tokens = reply.model, reply.prompt_tokens
-    usage = None
+    exchange.status, usage = reply.status, None
     try:
         async with aclosing(reply.events()) as events:
             async for event in events:

@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from node.api.common.body import Json
+from node.api.common.exchange import Exchange
 from node.cluster.requests import PromptProgress, RequestStatus
 
 PROGRESS_SECONDS = 0.5  # Between the keep-alives of a client that asks for progress.
@@ -49,8 +50,9 @@ def status_fields(status: RequestStatus | None) -> Json:
     return fields | ({"prompt_progress": progress_json(status.progress)} if status.progress else {})
 
 
-def progress_comment(status: RequestStatus | None) -> str:
+def progress_comment(exchange: Exchange) -> str:
     """A prompt's progress as a comment of server-sent events, which their parsers skip."""
-    if not (status and status.progress):
+    has_comments = exchange.stream_type == "text/event-stream" and not exchange.wants_progress
+    if not (has_comments and (status := exchange.status()) and status.progress):
         return ""
     return f": prompt_progress {json.dumps(progress_json(status.progress))}\n\n"

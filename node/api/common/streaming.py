@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Protocol, TypeVar
 
@@ -35,18 +35,26 @@ class StreamWriter(Protocol[T_contra]):
 
 
 async def stream(
-    request: web.Request, writer: StreamWriter[T], events: AsyncGenerator[T]
+    request: web.Request,
+    writer: StreamWriter[T],
+    events: AsyncGenerator[T],
+    idle_seconds: float | None = None,
+    comment: Callable[[], str] = str,
 ) -> web.StreamResponse:
     """Write `events` to the client as they arrive.
 
     The 200 is held back until the first event or keep-alive. An error before then is raised, and
-    gets its own HTTP status; a later one is written into the stream.
+    gets its own HTTP status; a later one is written into the stream. A keep-alive is sent after
+    `idle_seconds` without an event, by default KEEP_ALIVE_SECONDS, and `comment()` goes before it.
     """
     headers = {"Content-Type": writer.stream_type, "Cache-Control": "no-cache"}
     response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
 
     clock = asyncio.get_running_loop().time
     written_at = clock()
+
+    def keep_alive() -> str:
+        return comment() + writer.keep_alive()
 
     async def begin() -> None:
         if not response.prepared:
@@ -55,10 +63,10 @@ async def stream(
 
     with suppress(ConnectionError):  # The client has hung up.
         try:
-            async with aclosing(_with_idle_ticks(events)) as ticking:
+            async with aclosing(_with_idle_ticks(events, idle_seconds)) as ticking:
                 async for event in ticking:
                     await begin()
-                    frames = writer.keep_alive() if event is None else writer.frames(event)
+                    frames = keep_alive() if event is None else writer.frames(event)
                     # A dialect may hold events back for minutes, as Ollama does a call's arguments.
                     if not frames and clock() - written_at >= KEEP_ALIVE_SECONDS:
                         frames = writer.keep_alive()
@@ -77,8 +85,10 @@ async def stream(
     return response
 
 
-async def _with_idle_ticks(events: AsyncGenerator[T]) -> AsyncGenerator[T | None]:
-    """Yield `events`, and None whenever `KEEP_ALIVE_SECONDS` pass without one.
+async def _with_idle_ticks(
+    events: AsyncGenerator[T], seconds: float | None
+) -> AsyncGenerator[T | None]:
+    """Yield `events`, and None whenever `seconds` or else KEEP_ALIVE_SECONDS pass without one.
 
     A single task iterates `events`, since a generator that holds timeouts or task groups cannot
     move between tasks.
@@ -99,7 +109,7 @@ async def _with_idle_ticks(events: AsyncGenerator[T]) -> AsyncGenerator[T | None
         while True:
             item = None
             with suppress(TimeoutError):
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                async with asyncio.timeout(seconds or KEEP_ALIVE_SECONDS):
                     item = await queue.get()
             if isinstance(item, StopAsyncIteration):
                 return

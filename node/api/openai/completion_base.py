@@ -16,6 +16,7 @@ from inference.core.request import Prompt, Request
 from node.api.common.body import Body, Json
 from node.api.common.exchange import ChoiceOutput, Exchange
 from node.api.common.fields import Stops, first_set
+from node.api.common.progress import status_fields
 from node.api.openai.output_options import Format
 from node.api.openai.vllm_fields import VllmBody
 
@@ -89,7 +90,7 @@ class Completion(Exchange):
     def __init__(self, request: Request, body: GenerationBody) -> None:
         super().__init__(request, body.stream)
         self._id, self._created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
-        self.keep_seconds = body.ttl
+        self.keep_seconds, self.wants_progress = body.ttl, body.return_progress
         self._include_usage = body.stream_options.include_usage
         self._finished: dict[int, ChoiceFinished] = {}
 
@@ -126,7 +127,8 @@ class Completion(Exchange):
         count = len(self.request.prompts) * self.request.n
         running = [index for index in range(count) if index not in self._finished]
         return self.chunk(
-            [self._choice(i, ChoiceOutput(), None, streamed=True) for i in running[:1]]
+            [self._choice(i, ChoiceOutput(), None, streamed=True) for i in running[:1]],
+            status_fields(self.status()) if self.wants_progress else None,
         )
 
     def frames(self, event: Event) -> str:

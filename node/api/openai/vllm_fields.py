@@ -52,6 +52,7 @@ class VllmBody(SamplingBody):
     stop_token_ids: list[Count] = Field(default=[], max_length=MAX_STOPS)
     structured_outputs: StructuredOutputs = StructuredOutputs()
     ttl: float | None = Field(default=None, ge=0)  # LM Studio's idle seconds until unloading.
+    return_progress: bool = False  # llama.cpp's: a stream reports the reading of its prompt.
     grammar: Annotated[Any, refused(_NO_GRAMMARS)] = None
     use_beam_search: Annotated[Any, refused(_NO_SAMPLER)] = None
     allowed_token_ids: Annotated[Any, refused("use logit_bias")] = None

@@ -48,7 +48,7 @@ def test_a_move_is_told_with_its_cause_also_to_a_later_node(position):
         await asyncio.sleep(5)
         *_, loaded, left, moved, joined = history(world)
         assert loaded.startswith("x was loaded. Split since no one node has room")
-        assert left.startswith(f"{victim} left: it no longer answers") and "It ran x." in left
+        assert left.startswith(f"{victim} left: it no longer answers") and left.endswith("of x.")
         assert moved == f"x moved to {ring}, since {victim} left."
         assert joined.startswith("n4 joined")
         assert [each["name"] for each in describe_cluster(late.view)["departed"]] == [victim]

@@ -2,11 +2,12 @@
 
 import { events, explain } from "./api.js";
 import { $, h, render } from "./dom.js";
-import { counted, dotted, milliseconds, rounded, shortName } from "./format.js";
+import { counted, dotted, milliseconds, requestActivity, rounded, shortName } from "./format.js";
 import { markdown } from "./markdown.js";
 
 const MAX_IMAGE_BYTES = 20e6;
 const NEAR_END_PX = 40;
+const DELAYS = { loading: "loading the model", queued: "queued" }; // By the request's state.
 
 let models = [];
 let turns = [];
@@ -74,10 +75,12 @@ function restoreQuestion(question) {
 
 /** Stream into `reply`. Its timings are estimated from the chunks, until the node reports its own. */
 async function receive(reply, messages, signal) {
-  const body = { model: reply.model, messages, stream: true, stream_options: { include_usage: true } };
+  const body = { model: reply.model, messages, stream: true, return_progress: true, stream_options: { include_usage: true } };
   const sent = performance.now();
   let chunks = 0;
-  for await (const { choices: [choice], usage, timings } of events("v1/chat/completions", body, signal)) {
+  for await (const chunk of events("v1/chat/completions", body, signal)) {
+    const { choices: [choice], usage, timings, request, prompt_progress } = chunk;
+    reply.delay = request && (requestActivity({ ...request, prompt_progress }) || DELAYS[request.state]);
     const { content, reasoning_content } = choice?.delta ?? {};
     if (content || reasoning_content) {
       const elapsed = performance.now() - sent;
@@ -126,14 +129,14 @@ function questionView({ text, images }) {
 }
 
 function replyView(reply) {
-  const { model, text, reasoning, firstMs, speed, tokens, ending } = reply;
+  const { model, text, reasoning, firstMs, speed, tokens, ending, delay } = reply;
   const live = Boolean(replying) && reply === turns.at(-1);
   return h("article.assistant", { "aria-label": model, "aria-busy": live },
     reasoning && h("details", { open: live && !text ? "" : null }, h("summary", {}, "Reasoning"), h("p.verbatim", {}, reasoning.trim())),
     h("div.markdown", { key: "text" }, markdown(text)),
     h("p.stats.muted", { key: "stats" }, dotted(
-      firstMs == null ? live && "Waiting for the first token…" : `first token ${milliseconds(firstMs)}`,
-      speed && `${rounded(speed)} tokens/s`,
+      firstMs == null ? live && !delay && "Waiting for the first token…" : `first token ${milliseconds(firstMs)}`,
+      (live && delay) || (speed && `${rounded(speed)} tokens/s`),
       tokens && counted(tokens, "token"),
       ending,
     )),

@@ -21,6 +21,24 @@ export function timeLeft(seconds) {
   return seconds < 5400 ? `${Math.round(seconds / 60)} min left` : `${(seconds / 3600).toFixed(1)} h left`;
 }
 
+/** A Unix time as the time of day, with the date unless that is today's. */
+export function clockTime(seconds) {
+  const then = new Date(1000 * seconds);
+  const today = then.toDateString() === new Date().toDateString();
+  return today ? then.toLocaleTimeString() : then.toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+}
+
+/** How much of a request's prompt has been read, or else what it waits for, if anything. */
+export function requestActivity({ detail, prompt_progress: progress }) {
+  if (!progress) return detail;
+  const { processed, total, cache, seconds_left } = progress;
+  return dotted(
+    `read ${processed.toLocaleString("en")} of ${total.toLocaleString("en")} tokens`,
+    cache && `${cache.toLocaleString("en")} cached`,
+    timeLeft(seconds_left),
+  );
+}
+
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 export const dotted = (...parts) => parts.flat().filter(Boolean).join(" · ");
 export const sum = (values) => values.reduce((a, b) => a + b, 0);

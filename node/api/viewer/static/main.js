@@ -4,7 +4,9 @@ import { ApiError, events, key } from "./api.js";
 import { offerModels } from "./chat.js";
 import { $, h, render } from "./dom.js";
 import { bytes, counted, dotted, nameOf, sum } from "./format.js";
+import { showHistory } from "./history.js";
 import { onModels, showModels } from "./models.js";
+import { showRequests } from "./requests.js";
 import { showTiming } from "./timing.js";
 import { showTopology } from "./topology.js";
 
@@ -34,6 +36,8 @@ function show(cluster) {
   render($("left-out"), cluster.left_out?.map(rejectedPeer));
   showTiming(cluster);
   showModels(cluster);
+  showRequests(cluster);
+  showHistory(cluster);
 }
 
 function rejectedPeer({ who, why, fix }) {

@@ -1,7 +1,7 @@
 // The picture of the cluster. The browser lays out the cards, and wires are drawn between them.
 
 import { $, h, render } from "./dom.js";
-import { bytes, colour, dotted, layers, loadedModels, milliseconds, replicaLabel, rounded, shortName, width } from "./format.js";
+import { bytes, clockTime, colour, dotted, layers, loadedModels, milliseconds, replicaLabel, rounded, shortName, width } from "./format.js";
 import { ringOrder, gridCells } from "./layout.js";
 import { roundTrip, wires } from "./wires.js";
 
@@ -21,13 +21,18 @@ function draw() {
   if (!cluster) return;
   const nodes = ringOrder(cluster);
   const chosen = nodes.find((node) => node.id === chosenId);
-  const { across, cells } = gridCells(nodes.length, Math.max(2, Math.floor($("topology").clientWidth / CELL_WIDTH)));
+  const departed = cluster.departed ?? [];
+  const count = nodes.length + departed.length;
+  const { across, cells } = gridCells(count, Math.max(2, Math.floor($("topology").clientWidth / CELL_WIDTH)));
   $("nodes").style.setProperty("--across", across);
-  $("nodes").classList.toggle("crowded", nodes.length > MAX_FULL_SIZE_CARDS);
-  render($("nodes"), nodes.map((node, index) => card(node, cells[index], chosen)));
+  $("nodes").classList.toggle("crowded", count > MAX_FULL_SIZE_CARDS);
+  render($("nodes"),
+    nodes.map((node, index) => card(node, cells[index], chosen)),
+    departed.map((node, index) => departedCard(node, cells[nodes.length + index])),
+  );
 
   const boxes = [...$("nodes").children].map((card, index) => ({
-    id: nodes[index].id,
+    id: [...nodes, ...departed][index].id,
     x: card.offsetLeft + card.offsetWidth / 2,
     y: card.offsetTop + card.offsetHeight / 2,
     width: card.offsetWidth,
@@ -42,12 +47,14 @@ function memoryOf({ memory }) {
   return { budget, weights, caches, free: Math.max(0, budget - used) };
 }
 
-function card(node, { row, column }, chosen) {
+const gridArea = ({ row, column }) => `grid-area: ${row + 1} / ${column + 1} / auto / span 2`;
+
+function card(node, cell, chosen) {
   const { budget, weights, caches, free } = memoryOf(node);
   const rtt = chosen && roundTrip(cluster, chosen.id, node.id);
   const attributes = {
     key: node.id,
-    style: `grid-area: ${row + 1} / ${column + 1} / auto / span 2`,
+    style: gridArea(cell),
     title: node.name,
     "aria-pressed": node === chosen,
     onclick() {
@@ -73,9 +80,14 @@ function card(node, { row, column }, chosen) {
   );
 }
 
+function departedCard({ id, name, time, message }, cell) {
+  return h("div.departed", { key: id, style: gridArea(cell), title: message },
+    h("strong", {}, name), h("span", {}, `left at ${clockTime(time)}`));
+}
+
 function legendEntry(placement) {
   const { model, state, activity } = placement;
-  const doing = activity?.running ? `${rounded(activity.tokens_per_second)} tokens/s` : state;
+  const doing = activity?.running && activity.tokens_per_second ? `${rounded(activity.tokens_per_second)} tokens/s` : state;
   const reused = activity?.prompt_tokens && `${Math.round(100 * activity.cached_tokens / activity.prompt_tokens)}% of prompt tokens cached`;
   const accepted = activity?.drafted_tokens && `${Math.round(100 * activity.accepted_tokens / activity.drafted_tokens)}% of draft tokens accepted`;
   return h("li.dot", { key: placement.id, style: colour(cluster, placement) },
@@ -92,6 +104,7 @@ function details(node) {
 
 function hint() {
   if (cluster.nodes.length > 1) return h("p.muted", {}, "Choose a node for its memory and round trips.");
+  if (cluster.departed?.length) return h("p.muted", {}, "A node that left joins again once it is running and reachable.");
   const code = (text) => h("code", {}, text);
   return h("p.muted", {}, "To add a machine, run ", code("node invite"), " here and ", code("node join CODE"),
     " there. If it does not appear, ", code("node doctor"), " says why.");
@@ -100,7 +113,7 @@ function hint() {
 $("nodes").onkeydown = (event) => {
   if (!(event.key in ARROWS)) return;
   event.preventDefault();
-  const cards = [...$("nodes").children];
+  const cards = [...$("nodes").querySelectorAll("button")];
   cards.at((cards.indexOf(event.target) + ARROWS[event.key]) % cards.length).focus();
 };
 
