@@ -87,6 +87,16 @@ def conversations(cluster: Server, count: int, turns: int = 4, turn_tokens: int 
     print(f"{count} conversations on {copies} replicas computed {ratio:.3f} of their new tokens.")
 
 
+def let_replicas_start(cluster: Server, load: Load) -> None:
+    """Repeat a load until every node has a replica, or a few times. Say how many there are."""
+    for _ in range(4):
+        measure(cluster, load)
+        placements = cluster.nodes[0].ask("/v1/cluster")["placements"]
+        if (ready := sum(each["state"] == "ready" for each in placements)) == len(cluster.nodes):
+            break
+    print(f"{cluster.name}: {ready} replicas")
+
+
 def _ratio_titles(servers: Sequence[Server]) -> list[str]:
     ours = next(server for server in servers if server.nodes)
     return ["To the quicker baseline", f"To {ours.name.removeprefix('ringlet, ')}"]
@@ -166,6 +176,8 @@ def main() -> None:
             ranks = args.nodes[-1]
             with baseline_server(folder, scratch, pinned=args.pin, ranks=ranks) as ring:
                 compare([ring, servers[-1]], args.loads[:1], args.rounds)
+        if args.unsplit and args.loads and args.loads[0].streams > 1:
+            let_replicas_start(servers[-1], args.loads[0])
         compare(servers, args.loads, args.rounds)
         if args.conversations:
             conversations(servers[-1], args.conversations)
