@@ -9,7 +9,7 @@ recurrent state cannot be.
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Literal, get_args
 
@@ -53,10 +53,12 @@ class Scratch:
         rows = (tuple(max(self.at(c, n), other.at(c, n)) for n in cached) for c in chunks)
         return Scratch(chunks, cached, tuple(rows))
 
-    def plus(self, per_cached_token: int) -> "Scratch":
-        """A table with that many more bytes for each cached token."""
-        extra = [per_cached_token * cached for cached in self.cached]
-        sizes = (tuple(map(sum, zip(row, extra, strict=True))) for row in self.sizes)
+    def plus(self, extra: Callable[[int, int], int]) -> "Scratch":
+        """A table with `extra(chunk, cached)` more bytes at every point."""
+        sizes = (
+            tuple(size + extra(chunk, n) for size, n in zip(row, self.cached, strict=True))
+            for chunk, row in zip(self.chunks, self.sizes, strict=True)
+        )
         return replace(self, sizes=tuple(sizes))
 
 
@@ -79,6 +81,9 @@ class LayerSize:
     window_per_token: int = 0  # The part of `cache_per_token` in sliding-window caches.
     window: int = 0  # The most tokens that those hold.
     inactive: int = 0  # The part of `weights` in experts that a token is not routed to.
+    # For each of KV_BITS: what it takes off `window_per_token`, and the scratch that that adds.
+    window_saving_per_token: tuple[int, ...] = ()
+    window_dequantizing_per_token: tuple[int, ...] = ()
 
     def cache_bytes(self, tokens: int) -> int:
         """The layer's cache for one sequence of `tokens` tokens."""
@@ -86,12 +91,27 @@ class LayerSize:
         return self.cache_per_token * tokens - dropped + self.cache_per_sequence
 
     def with_kv_bits(self, kv_bits: KvBits) -> "LayerSize":
-        """The same layer with its plain KV quantized, if it can be."""
+        """The same layer with its plain KV and sliding windows quantized, if they can be."""
         if not self.quantized_per_token:
             return self
-        plain = self.quantized_per_token[KV_BITS.index(kv_bits)]
-        whole = self.cache_per_token - self.plain_per_token + plain
-        return replace(self, cache_per_token=whole, plain_per_token=plain)
+        plain = _for_bits(self.quantized_per_token, kv_bits)
+        saved = _for_bits(self.window_saving_per_token, kv_bits)
+        return replace(
+            self,
+            cache_per_token=self.cache_per_token - self.plain_per_token + plain - saved,
+            plain_per_token=plain,
+            window_per_token=self.window_per_token - saved,
+        )
+
+    def dequantizing_bytes(self, kv_bits: KvBits, chunk: int, cached: int) -> int:
+        """The scratch that quantized KV adds to a step of `chunk` tokens after `cached` others."""
+        plain = _for_bits(self.dequantizing_per_token, kv_bits) * cached
+        in_window = min(cached, self.window) + chunk
+        return plain + _for_bits(self.window_dequantizing_per_token, kv_bits) * in_window
+
+
+def _for_bits(sizes: Sequence[int], kv_bits: KvBits) -> int:
+    return sizes[KV_BITS.index(kv_bits)] if sizes else 0
 
 
 @dataclass(frozen=True)
@@ -177,12 +197,12 @@ class ModelProfile:
         """The same model with quantized KV, and the scratch to dequantize one layer."""
         if not kv_bits:
             return self
-        index = KV_BITS.index(kv_bits)
-        layers = tuple(layer.with_kv_bits(kv_bits) for layer in self.layers)
-        dequantizing = (
-            each.dequantizing_per_token[index] for each in layers if each.dequantizing_per_token
+        kinds = set(self.layers)
+        scratch = self.scratch.plus(
+            lambda chunk, cached: max(k.dequantizing_bytes(kv_bits, chunk, cached) for k in kinds)
         )
-        return replace(self, layers=layers, scratch=self.scratch.plus(max(dequantizing, default=0)))
+        layers = tuple(layer.with_kv_bits(kv_bits) for layer in self.layers)
+        return replace(self, layers=layers, scratch=scratch)
 
     def weight_bytes(self, start: int, stop: int) -> int:
         own = sum(layer.weights for layer in self.layers[start:stop])

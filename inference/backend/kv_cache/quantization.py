@@ -2,7 +2,8 @@
 
 A row is one token's key or value in one head. mlx-lm's and mlx-vlm's quantized caches need
 attention code that knows them, and batch apart from the rest. Here a quantized row is only a
-narrower row in an ordinary KVCache, so any model runs, batches and caches prefixes as usual.
+narrower row in an ordinary KVCache or RotatingKVCache, so any model runs, batches and caches
+prefixes as usual.
 
 If a layer passes those very arrays to MLX's attention in a short step, the attention reads the
 packed rows instead, and the dequantized ones are never computed.
@@ -86,7 +87,7 @@ class _TurboCodec:
 
 
 class _QuantizingCache(KVCacheProxy):
-    """Wraps a plain part for one forward: stores quantized rows, and returns dequantized ones."""
+    """Wraps a part for one forward: stores quantized rows, and returns dequantized ones."""
 
     def __init__(self, part: Any, kv_bits: KvBits) -> None:
         super().__init__(part)
@@ -102,14 +103,14 @@ class _QuantizingCache(KVCacheProxy):
 
 
 def with_quantized_kv(
-    layer_caches: LayerCaches, plain: frozenset[PartKey], kv_bits: KvBits | None
+    layer_caches: LayerCaches, parts: frozenset[PartKey], kv_bits: KvBits | None
 ) -> LayerCaches:
-    """The caches to hand to one forward, with each `plain` part wrapped if `kv_bits` is set."""
+    """The caches to hand to one forward, with each of `parts` wrapped if `kv_bits` is set."""
     if not kv_bits:
         return layer_caches
     let_keys_attend()
     return map_parts(
-        layer_caches, lambda key, part: _QuantizingCache(part, kv_bits) if key in plain else part
+        layer_caches, lambda key, part: _QuantizingCache(part, kv_bits) if key in parts else part
     )
 
 

@@ -29,6 +29,7 @@ from inference.prefix_cache.disk import DiskCache
 # A block's id covers the model's files, but not how they are read. A corrected model adds this to
 # its storage indices, so that it never loads blocks that an uncorrected one computed.
 CORRECTED_STORAGE_OFFSET = 1_000_000
+QUANTIZED_WINDOWS_STORAGE_OFFSET = 2_000_000  # Likewise: stored blocks may hold plain windows.
 
 
 def profile_model(
@@ -80,13 +81,17 @@ def load_model_shard(
             if shard.start == 0 and has_vision(path) and not shard_tensors
             else None
         )
-        wrap_caches = partial(with_quantized_kv, plain=capabilities.plain, kv_bits=shard.kv_bits)
+        wrap_caches = partial(
+            with_quantized_kv, parts=capabilities.quantizable, kv_bits=shard.kv_bits
+        )
         layer_range = LayerRange(
             model, capabilities.dependencies, shard.start, shard.stop, mm_inputs, wrap_caches
         )
         storage_offset = layer_range.storage_offset + rank * len(layer_range.filled)
         if is_corrected(model):
             storage_offset += CORRECTED_STORAGE_OFFSET
+        if shard.kv_bits and capabilities.quantizable - capabilities.plain:
+            storage_offset += QUANTIZED_WINDOWS_STORAGE_OFFSET
         is_trimmable = capabilities.prefix_costs.is_trimmable
         copier = BlockCopier(layer_range.filled, capabilities.plain, is_trimmable, storage_offset)
         tokenizer = partial(load_tokenizer, path, trust_remote_code=trust_remote_code)

@@ -33,6 +33,7 @@ class ModelCapabilities:
     miniature_spec: MiniatureSpec
     decodes_lazily: bool  # Whether a decode step evaluates nothing, and so can be prebuilt.
     plain: frozenset[adapter.PartKey]  # The cache parts that can be cut at any position.
+    quantizable: frozenset[adapter.PartKey]  # The cache parts that `kv_bits` applies to.
     window: int  # The most tokens that any KV which is not plain holds, or 0 for no limit.
     has_cross_attention: bool  # Whether its text attends to images through cross-attention.
 
@@ -89,6 +90,7 @@ def probe(model: Any) -> ModelCapabilities:
         miniature_spec=MiniatureSpec.of(model),
         decodes_lazily=_decodes_lazily(model),
         plain=profiler.plain,
+        quantizable=profiler.quantizable,
         window=profiler.window,
         # Only mlx-vlm's models have this attribute.
         has_cross_attention=getattr(model, "has_cross_attention", False),

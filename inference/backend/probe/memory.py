@@ -51,7 +51,10 @@ class MemoryProfiler:
         self.vocabulary: int = model(tokens, cache=self.layer_caches).shape[-1]
         self._routed = dict(self._active)  # Later steps overwrite `_active`.
         self.plain = adapter.plain_parts(self.layer_caches, PROBED_TOKENS)
-        self._can_quantize = _can_quantize_kv(model, self.plain)
+        choices = self.plain | _sliding_windows(self.layer_caches), self.plain
+        self.quantizable = next(
+            (parts for parts in choices if parts and _can_quantize_kv(model, parts)), frozenset()
+        )
         self._prefill_only = _prefill_only_parts(model, self.layer_caches)
         # A model's own cache class may compress its tokens or serve several layers.
         has_specific_parts = any(map(adapter.is_model_specific, adapter.leaves(self.layer_caches)))
@@ -155,7 +158,9 @@ class MemoryProfiler:
         prefill_only = sum(size for key, size in self._prefill_only.items() if key in parts)
         sizes = [_size_of(unmeasured), (prefill_only, 0), *(self._growth or [])[layers]]
         rows = [array for part in plain for array in adapter.kv_buffers(part)]
-        kv_formats = KV_BITS if self._can_quantize else ()
+        windows = [part for key, part in parts.items() if key in self.quantizable - self.plain]
+        window_rows = [array for part in windows for array in adapter.kv_buffers(part)]
+        kv_formats = KV_BITS if self.quantizable else ()
         unused = (weights[p].nbytes * (1 - self._routed.get(_module_of(p), 1)) for p in paths)
         return LayerSize(
             sum(weights[path].nbytes for path in paths),
@@ -171,6 +176,13 @@ class MemoryProfiler:
             window_per_token=_size_of(sliding)[0] + prefill_only,
             window=max([PREFILL_ONLY_TOKENS if prefill_only else 0, *map(_window_of, sliding)]),
             inactive=int(sum(unused)),
+            window_saving_per_token=tuple(
+                _size_of(windows)[0] - sum(quantized_size(each, k) for each in window_rows)
+                for k in kv_formats
+            ),
+            window_dequantizing_per_token=tuple(
+                sum(dequantizing_size(each, k) for each in window_rows) for k in kv_formats
+            ),
         )
 
 
@@ -197,15 +209,25 @@ def _window_of(part: Any) -> int:
     return adapter.sliding_window(part)
 
 
-def _can_quantize_kv(model: Any, plain: frozenset[adapter.PartKey]) -> bool:
-    """Whether the model runs with quantized KV, which it cannot if it reads its cache directly."""
+def _sliding_windows(layer_caches: adapter.LayerCaches) -> frozenset[adapter.PartKey]:
+    """The keys of the rotating caches that are in use, if they are of the libraries' own class."""
+    return frozenset(
+        key
+        for key, part in adapter.parts(layer_caches).items()
+        if adapter.sliding_window(part)
+        and not (adapter.is_model_specific(part) or adapter.is_empty(part))
+    )
+
+
+def _can_quantize_kv(model: Any, parts: frozenset[adapter.PartKey]) -> bool:
+    """Whether the model runs with these parts quantized. It cannot if it reads them directly."""
     layer_caches = adapter.make_layer_caches(model)
     try:
         for length in (2, 1):
             yield_turn()
             model(
                 mx.zeros((1, length), mx.int32),
-                cache=with_quantized_kv(layer_caches, plain, KV_BITS[0]),
+                cache=with_quantized_kv(layer_caches, parts, KV_BITS[0]),
             )
     except Exception:
         log.debug("The model's KV cannot be quantized", exc_info=True)

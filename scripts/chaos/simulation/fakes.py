@@ -170,6 +170,11 @@ class ToyBackend:
 
     run = submit
 
+    def new_queue(self) -> "ToyBackend":
+        return self
+
+    def close(self) -> None: ...
+
     async def load(
         self, path: Path, shard: Shard, resident: ResidentWeights, disk: None
     ) -> ToyShard:

@@ -184,9 +184,25 @@ def wide(tmp_path_factory, make_model):
     return make_model(tmp_path_factory.mktemp("wide"), LLAMA | {"head_dim": 64})
 
 
-@pytest.mark.parametrize("kv_bits", ["8", "4", "turbo3"])
-def test_quantized_kv_is_close_and_same_split_batched_and_cached(backend, wide, tmp_path, kv_bits):
-    draw = random.Random(0)
+@pytest.fixture(scope="module")
+def wide_sliding(tmp_path_factory, make_model):
+    return make_model(tmp_path_factory.mktemp("sliding"), BY_CACHE["sliding"] | {"head_dim": 64})
+
+
+def test_sliding_windows_are_quantized_and_counted(backend, wide_sliding):
+    profile = asyncio.run(backend.profile(wide_sliding, None))
+    sliding, *_, full = profile.with_kv_bits("4").layers
+    assert sliding.window_per_token == sliding.cache_per_token == full.plain_per_token
+    assert sliding.window_per_token < profile.layers[0].window_per_token / 6
+
+
+@pytest.mark.parametrize(
+    ("model", "kv_bits"), [("wide_sliding", "8"), ("wide", "4"), ("wide", "turbo3")]
+)
+def test_quantized_kv_is_close_and_same_split_batched_and_cached(
+    backend, request, tmp_path, model, kv_bits
+):
+    draw, wide = random.Random(0), request.getfixturevalue(model)
     requests = [EngineRequest(tokens(draw, count), 5, GREEDY) for count in (19, 7)]
     scoring = replace(requests[0], score_prompt=True, max_tokens=0)
 
