@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from inference.core.concurrency import together, within
+from inference.core.concurrency import together
 from inference.core.failures import Failure
 from node.base.config import format_size
 from node.cluster.events import ClusterEvent, EventKind, listed
@@ -13,7 +13,7 @@ from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 
 FETCH_SECONDS = 2.0  # How long a peer may take to send its history.
-RETRY_SECONDS = 1.0
+PAUSE_SECONDS = 0.2  # Between fetches. Peers merge too, so a few fetches bring everyone's events.
 
 HISTORY = Method[None, tuple[ClusterEvent, ...]]("history", None, tuple[ClusterEvent, ...])
 
@@ -27,7 +27,8 @@ class HistorySync:
 
     def __init__(self, view: ClusterView, rpc: Rpc) -> None:
         self._view, self._rpc = view, rpc
-        self._fetched: dict[str, bytes] = {}  # By peer: its digest at the last fetch.
+        self._merged = set[bytes]()  # Peers' present digests whose events this node has taken.
+        self._asked_at: dict[str, float] = {}  # By peer.
         rpc.serve(HISTORY, self._own_history)
 
     async def run(self) -> None:
@@ -37,27 +38,24 @@ class HistorySync:
         return self._view.events
 
     def _peers_with_news(self) -> list[NodeState]:
-        own = self._view.own.history
-        nodes = self._view.nodes.values()
-        return [n for n in nodes if n.history and n.history not in (own, self._fetched.get(n.id))]
+        known = {b"", self._view.own.history, *self._merged}
+        return [node for node in self._view.nodes.values() if node.history not in known]
 
     async def _follow_peers(self) -> None:
+        """Peers take turns, so that one which is silent or busy does not shut out the others."""
+        view = self._view
         while True:
-            await self._view.until(self._peers_with_news)
-            self._fetched = {n: d for n, d in self._fetched.items() if n in self._view.nodes}
-            if not all(await together(*map(self._fetch, self._peers_with_news()))):
-                await asyncio.sleep(RETRY_SECONDS)
-
-    async def _fetch(self, peer: NodeState) -> bool:
-        """Merge the peer's history, and return whether it answered."""
-
-        async def fetch() -> None:
-            self._view.merge_events(await self._rpc.call(peer.id, HISTORY, None))
-            self._fetched[peer.id] = peer.history
-
-        with suppress(Failure):
-            return await within(FETCH_SECONDS, fetch())
-        return False
+            await view.until(self._peers_with_news)
+            peer = min(self._peers_with_news(), key=lambda node: self._asked_at.get(node.id, 0))
+            self._asked_at = {node: at for node, at in self._asked_at.items() if node in view.nodes}
+            self._asked_at[peer.id] = asyncio.get_running_loop().time()
+            with suppress(Failure, TimeoutError):
+                async with asyncio.timeout(FETCH_SECONDS):
+                    events = await self._rpc.call(peer.id, HISTORY, None)
+                view.merge_events(events)
+                self._merged.add(peer.history)
+            self._merged &= {node.history for node in view.nodes.values()}
+            await asyncio.sleep(PAUSE_SECONDS)
 
     async def _follow_members(self) -> None:
         """A node counts as having left from the moment that it takes no more work."""

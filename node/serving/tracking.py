@@ -67,6 +67,7 @@ class TrackedRequest:
         self._started, self._since = time.time(), self._clock()
         self._sequences: dict[object, TrackedSequence] = {}
         self._seconds = {each.name: 0.0 for each in fields(RequestTimes)}
+        self._last_attempt_finished = False
         self._cancel_scopes = set[asyncio.Timeout]()
         self._state, self._detail = self._current_state()
 
@@ -77,8 +78,10 @@ class TrackedRequest:
         """Count a sequence or a job for as long as a head has it."""
         self._sequences[key := object()] = sequence = TrackedSequence(state)
         self._advance()
+        self._last_attempt_finished = False
         try:
             yield sequence
+            self._last_attempt_finished = True
         finally:
             del self._sequences[key]
             self._advance()
@@ -114,8 +117,12 @@ class TrackedRequest:
         message = "This request was cancelled, with `node cancel` or in the viewer."
         raise Failure(FailureKind.CANCELLED, message)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._state.has_ended
+
     def cancel(self) -> None:
-        if not self._state.has_ended:
+        if not self.has_ended:
             self.end(RequestState.CANCELLED)
             for scope in self._cancel_scopes:
                 scope.reschedule(self._clock())
@@ -123,7 +130,7 @@ class TrackedRequest:
     def end(self, state: RequestState, detail: str = "") -> None:
         """Stop its clocks. The first ending counts."""
         self._advance()
-        if not self._state.has_ended:
+        if not self.has_ended:
             self._state, self._detail = state, detail
 
     def status(self) -> RequestStatus:
@@ -145,7 +152,7 @@ class TrackedRequest:
 
     def _advance(self) -> None:
         """Charge the time since the last call to the state that it was in, and look again."""
-        if not self._state.has_ended:
+        if not self.has_ended:
             now = self._clock()
             self._seconds[_COUNTED_AS[self._state]] += now - self._since
             self._since, (self._state, self._detail) = now, self._current_state()
@@ -153,6 +160,8 @@ class TrackedRequest:
     def _current_state(self) -> tuple[RequestState, str]:
         if states := {sequence.state for sequence in self._sequences.values()}:
             return max(states, key=list(RequestState).index), ""
+        if self._last_attempt_finished:  # Its next job follows, or its client is still reading.
+            return RequestState.RUNNING, ""
         view, model = self._view, self._model
         if serving := view.serving(model):
             return RequestState.QUEUED if serving.phase is Phase.READY else RequestState.LOADING, ""
@@ -201,9 +210,10 @@ class RequestTracker:
         """Publish a summary. It is sampled, so that its cost does not grow with the traffic."""
         while True:
             await asyncio.sleep(PUBLISH_SECONDS)
-            active = [each.status() for each in islice(self._active.values(), PUBLISHED_ACTIVE)]
-            shown = (*active, *islice(reversed(self._recent), PUBLISHED_RECENT))
-            self._view.update(urgent=False, requests=RequestSummary(shown, len(self._active)))
+            active = [each for each in self._active.values() if not each.has_ended]
+            oldest = (each.status() for each in active[:PUBLISHED_ACTIVE])
+            shown = (*oldest, *islice(reversed(self._recent), PUBLISHED_RECENT))
+            self._view.update(urgent=False, requests=RequestSummary(shown, len(active)))
 
     async def everywhere(self) -> dict[str, Sequence[RequestStatus]]:
         """Each node's requests. For a node that does not answer, those that it last published."""
