@@ -24,7 +24,7 @@ RUN_AHEAD_SHARE, MOST_RUN_AHEAD = 1 / 32, 512 * 2**20  # Of a stage's weights; i
 # Long chunks are used only where memory is free, so their share is up to this many times larger.
 MOST_RUN_AHEAD_GROWTH = 4
 # A decode step is too short to wait between layers, so each row may always queue this much.
-ROW_RUN_AHEAD = 32 * 2**20
+ROW_RUN_AHEAD_SHARE, MOST_ROW_RUN_AHEAD = 1 / 8, 32 * 2**20
 # By device: a dense model's step overhead, and its attention parity as a share of the position at
 # which the KV is as large as the weights. Metal's are estimates from Macs' published speeds.
 _PREFILL_FACTORS = {"cpu": (32, 0.1), "metal": (32, 0.5), "cuda": (256, 0.5)}
@@ -283,6 +283,11 @@ class Footprint:
         """The scratch that the layers queued together may hold in all, in a step of `tokens`."""
         return run_ahead_growth(tokens) * min(int(self.weights * RUN_AHEAD_SHARE), MOST_RUN_AHEAD)
 
+    @property
+    def row_run_ahead(self) -> int:
+        """The same, for each row of a decode step."""
+        return min(int(self.weights * ROW_RUN_AHEAD_SHARE), MOST_ROW_RUN_AHEAD)
+
     def size(self, demand: MemoryDemand) -> int:
         """The lease that the stage needs for `demand`."""
         caches = (
@@ -295,7 +300,7 @@ class Footprint:
         scratch = max(
             one,
             min(one * self.layers, self.run_ahead(demand.chunk)),
-            demand.sequences * min(decoding, ROW_RUN_AHEAD),
+            demand.sequences * min(decoding, self.row_run_ahead),
         )
         head = demand.head_bytes(self.vocabulary) if self.vocabulary else 0
         return self.weights + caches + scratch + head
@@ -303,7 +308,7 @@ class Footprint:
     def layers_at_once(self, rows: int, chunk: int, cached: int) -> int | None:
         """How many layers of a step may be queued on the device together. None for all."""
         one = rows * self.scratch.at(chunk, cached)
-        allowed = max(self.run_ahead(rows * chunk), rows * ROW_RUN_AHEAD if chunk == 1 else 0)
+        allowed = max(self.run_ahead(rows * chunk), rows * self.row_run_ahead if chunk == 1 else 0)
         return None if one * self.layers <= allowed else max(1, allowed // one)
 
 

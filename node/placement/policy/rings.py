@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inference.core.footprint import (
+    MOST_ROW_RUN_AHEAD,
     MOST_RUN_AHEAD,
-    ROW_RUN_AHEAD,
+    ROW_RUN_AHEAD_SHARE,
     RUN_AHEAD_SHARE,
     SMALLEST_CHUNK,
     LayerSize,
@@ -135,7 +136,8 @@ class Costs:
         run_ahead *= run_ahead_growth(demand.chunk)
         layers = _spans(self.bounds)
         prefill = np.minimum(layer_scratch * layers, run_ahead).clip(layer_scratch)
-        decoding = (profile.scratch.at(1, demand.context) * layers).clip(max=ROW_RUN_AHEAD)
+        per_row = np.floor(self.weights * ROW_RUN_AHEAD_SHARE).clip(max=MOST_ROW_RUN_AHEAD)
+        decoding = np.minimum(profile.scratch.at(1, demand.context) * layers, per_row)
         sizes: Floats = self.weights + caches + np.maximum(prefill, demand.sequences * decoding)
         sizes[0] += demand.head_bytes(profile.vocabulary)
         return sizes
