@@ -77,6 +77,8 @@ class StageSpec:
     start: int
     stop: int
     lease: int  # Bytes that it leases when idle. The lease grows with running sequences.
+    # In a prefill pipeline: another pipeline on the node, whose weights it uses and does not lease.
+    lender: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ class PipelineSpec:
     group: TensorGroup | None = None  # In tensor mode. Each stage is then a rank, with every layer.
     asked_mode: Mode | None = None  # If a client asked for one.
     replica: int = 0  # Tells a model's replicas apart. A later one has a higher number.
+    is_prefill_only: bool = False  # It computes prompts for the whole copy on its head's node.
 
     def __post_init__(self) -> None:
         if not 0 < len(set(self.nodes)) == len(self.stages) == len(self.footprints):

@@ -47,6 +47,8 @@ class LoadBlocks:
     sequence: int
     blocks: tuple[Block, ...]
     length: int
+    # The tips of shorter prefixes that were fetched too, and stay for a SaveBlocks that follows.
+    kept_tips: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

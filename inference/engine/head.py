@@ -5,17 +5,17 @@ import itertools
 import math
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 
 from inference.core.concurrency import Executor, Mailbox, for_each, race, together
 from inference.core.failures import Failure, FailureKind
 from inference.core.outputs import EngineOutput, FinishReason, OutputToken, PrefillProgress
 from inference.core.request import EncoderMemory, EngineRequest, SamplingParams
-from inference.core.step import Packet, Step, StepKind
+from inference.core.step import Block, Packet, Step, StepKind
 from inference.engine.stage import LoadedShard, prebuild_graphs
 from inference.engine.stats import EngineStats, StatsCollector
-from inference.prefix_cache.manager import DiskTier, PrefixCacheManager
+from inference.prefix_cache.manager import DiskTier, PrefillHelper, PrefixCacheManager
 from inference.scheduler.chunking import cost_of
 from inference.scheduler.memory import MemoryAllocator, MemoryManager
 from inference.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -53,6 +53,7 @@ class Engine:
     It sends steps to the next stage through `send`, and is given each back, in order, through
     `receive`. Without `send` it is a ring of one stage. Without `allocator`, memory has no limit.
     Without `disk_tier`, the prefix cache is in memory alone. Without `proposer`, no drafts run.
+    Without `helper`, it prefills every prompt itself.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Engine:
         disk_tier: DiskTier | None = None,
         proposer: Proposer | None = None,
         policy: DraftLengthPolicy | None = None,
+        helper: PrefillHelper | None = None,
     ) -> None:
         self._shard, self._executor = shard, executor
         self._send = send or self.receive
@@ -86,7 +88,13 @@ class Engine:
             abort=self._finish,
         )
         self._prefix_cache = PrefixCacheManager(
-            shard.prefix_costs, scheduler, self._wake.set, allocator, disk_tier
+            shard.prefix_costs,
+            scheduler,
+            self._wake.set,
+            allocator,
+            disk_tier,
+            helper,
+            self._report_prefill,
         )
         self._speculation = SpeculativeDecoder(
             scheduler,
@@ -121,6 +129,21 @@ class Engine:
                     return
         finally:
             self._finish(sequence.latest)
+
+    async def prefill(self, request: EngineRequest) -> AsyncGenerator[tuple[Block, ...]]:
+        """Compute a prompt for another pipeline. Yield ever longer prefixes as they are cached."""
+        if self._failure:
+            raise self._failure
+        self._scheduler.add(sequence := Sequence(next(self._ids), request, None, _now()))
+        self._memory.notify()
+        try:
+            async with aclosing(self._prefix_cache.saved_prefixes(sequence)) as prefixes:
+                async for blocks in prefixes:
+                    yield blocks
+            if sequence.is_finished:
+                await sequence.outputs.take_all()  # Raises its failure, if it has one.
+        finally:
+            self._finish(sequence)
 
     def receive(self, packet: Packet) -> None:
         """Take a step back from the last stage."""
@@ -296,7 +319,7 @@ class Engine:
         await self._prefix_cache.load_prefix(sequence)
         if not (sequence.is_finished or sequence.is_resumed):
             self._stats.prompt_tokens += sequence.num_tokens
-            self._stats.cached_tokens += sequence.num_cached
+            self._stats.cached_tokens += sequence.num_reused
         self._scheduler.mark_ready(sequence)
         self._report_prefill(sequence, sequence.num_cached)
         self._wake.set()
@@ -304,7 +327,7 @@ class Engine:
     def _report_prefill(self, sequence: Sequence, computed: int) -> None:
         if not sequence.request.reports_progress or sequence.is_finished:
             return
-        cached, total = sequence.num_cached, sequence.prefill_end + 1
+        cached, total = sequence.num_reused, sequence.prefill_end + 1
         computed = total if computed >= sequence.prefill_end else computed
         done, whole = (
             cost_of(range(cached, end), self._scheduler.prefill_costs) for end in (computed, total)

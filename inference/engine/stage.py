@@ -8,7 +8,7 @@ from typing import Protocol
 
 from inference.core.concurrency import Executor, Mailbox, race
 from inference.core.failures import Failure
-from inference.core.footprint import PrefillCosts, PrefixCosts
+from inference.core.footprint import ModelProfile, PrefillCosts, PrefixCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EncoderMemory, EngineRequest, PlacedImage
 from inference.core.step import Packet, Step, StepKind, Timing
@@ -70,6 +70,10 @@ class LoadedShard(Protocol):
 
 class StageShard(LoadedShard, DraftingShard, OffloadingShard, Protocol):
     """A LoadedShard with all that a node asks of it: offloading, drafting and images."""
+
+    @property
+    def profile(self) -> ModelProfile:
+        """Of the whole model, without its scratch."""
 
     def encoder_memory(self, images: Sequence[PlacedImage]) -> EncoderMemory:
         """On the head: the memory to lease before a prompt with these images runs."""

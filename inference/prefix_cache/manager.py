@@ -1,14 +1,16 @@
 """The head's side of the prefix cache: what each sequence reuses, and what it leaves behind."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, suppress
 from itertools import islice
 from typing import Protocol
 
-from inference.core.concurrency import Signal, within
+from inference.core.concurrency import Signal, race, within
+from inference.core.failures import Failure
 from inference.core.footprint import PrefixCosts
-from inference.core.request import chunk_start
-from inference.core.step import Block, CacheOp, LoadBlocks, Step
+from inference.core.request import EngineRequest, chunk_start
+from inference.core.step import Block, CacheOp, LoadBlocks, SaveBlocks, Step
 from inference.prefix_cache.index import (
     BYTES_PER_TOKEN,
     BlockHasher,
@@ -40,6 +42,18 @@ class DiskTier(Protocol):
         """Have every stage read `blocks` for a sequence. Return how many leading ones all could."""
 
 
+class PrefillHelper(Protocol):
+    """Another pipeline of the same model, which may compute a prompt's blocks for this one."""
+
+    def prefill(
+        self, request: EngineRequest, cached: PrefixMatch
+    ) -> AsyncGenerator[tuple[Block, ...]]:
+        """Yield ever longer prefixes of the prompt as they are computed, if sharing pays."""
+
+    async def fetch(self, sequence: int, blocks: tuple[Block, ...]) -> int:
+        """Like `DiskTier.fetch`, for blocks that `prefill` has yielded."""
+
+
 class PrefixCacheManager:
     """Starts each sequence from its longest cached prefix, and caches the KV that it computes.
 
@@ -57,9 +71,13 @@ class PrefixCacheManager:
         wake_engine: Callable[[], None],
         allocator: MemoryAllocator | None,
         disk_tier: DiskTier | None,
+        helper: PrefillHelper | None = None,
+        on_helped: Callable[[Sequence, int], None] = lambda sequence, length: None,
     ) -> None:
+        """`on_helped` is told how far `helper` has come with a sequence's prompt."""
+        self._on_helped = on_helped
         self._costs, self._scheduler, self._wake_engine = costs, scheduler, wake_engine
-        self._allocator, self._disk_tier = allocator, disk_tier
+        self._allocator, self._disk_tier, self._helper = allocator, disk_tier, helper
         self._hasher = BlockHasher(disk_tier.salt if disk_tier else "", scheduler.config.block)
         self._index = PrefixIndex(self._hasher, costs)
         self._min_tokens = max(1, scheduler.config.block // 16)  # Fewer are not worth reusing.
@@ -67,6 +85,8 @@ class PrefixCacheManager:
         self._leasing = asyncio.Lock()
         self._progressed, self._sequences_changed = Signal(), asyncio.Event()
         self._operations_queued = self._operations_done = 0
+        # For `saved_prefixes`. By sequence: each prefix, with `_operations_queued` at its save.
+        self._exports: dict[int, list[tuple[int, tuple[Block, ...]]]] = {}
 
     def has_room(self, snapshots: int, length: int) -> bool:
         """Whether the unused part of the lease holds that many snapshots of `length` tokens.
@@ -84,16 +104,42 @@ class PrefixCacheManager:
         await self._fit_lease()
         if not sequence.request.score_prompt:  # Scoring needs the logits of every position.
             await self._wait_for_shared_prefix(sequence, key)
-            match = await self._longest_match(sequence, key)
+            cached = await self._longest_match(sequence, key)
+            match, tips = await self._with_help(sequence, key, cached)
             length = chunk_start(sequence.request.images, match.length)
             if length >= self._min_tokens and not sequence.is_finished:
                 blocks = tuple(block for block in match.blocks if block.start <= length)
-                self._queue(LoadBlocks(sequence.id, blocks, length))
-                sequence.skip_cached(length)
+                kept = tuple(tip.id for tip in tips if tip.stop < length)
+                self._queue(LoadBlocks(sequence.id, blocks, length, kept))
+                sequence.skip_cached(length, computed=max(0, length - cached.length))
+                for tip in tips:
+                    prefix = self._key(sequence, tip.stop)
+                    self._queue(*self._index.insert(sequence.id, prefix, self._leased))
             if not self._costs.is_trimmable:
                 points = self._snapshot_points(sequence, sequence.num_scheduled, match.shared)
                 sequence.snapshot_points |= set(points)
         self._progressed.notify_all()
+
+    async def saved_prefixes(self, sequence: Sequence) -> AsyncGenerator[tuple[Block, ...]]:
+        """Yield ever longer prefixes of a new sequence's prompt, as all stages have saved them."""
+        saving = self._exports[sequence.id] = []
+
+        def saved() -> list[tuple[Block, ...]]:
+            return [blocks for queued, blocks in saving if queued <= self._operations_done]
+
+        def is_over() -> bool:
+            return sequence.is_finished or not (saving or sequence.prefill_left)
+
+        try:
+            while True:
+                await self._progressed.until(lambda: bool(saved()) or is_over())
+                if not (prefixes := saved()):
+                    return
+                del saving[: len(prefixes)]
+                for blocks in prefixes[-1:] if self._costs.is_trimmable else prefixes:
+                    yield blocks
+        finally:
+            del self._exports[sequence.id]
 
     def on_step_scheduled(self, sequences: list[Sequence]) -> None:
         """Save the prefix of each of a step's sequences that it brings to a snapshot point."""
@@ -102,6 +148,11 @@ class PrefixCacheManager:
             if points and reached >= min(points):
                 sequence.snapshot_points = {point for point in points if point > reached}
                 self._save(sequence, reached)
+                self._progressed.notify_all()
+            if sequence.id in self._exports:
+                if self._costs.is_trimmable:
+                    partial = reached % self._hasher.block_size if sequence.prefill_left else 0
+                    self._save(sequence, min(reached - partial, sequence.prefill_end))
                 self._progressed.notify_all()
 
     def on_step_returned(self, step: Step) -> None:
@@ -193,6 +244,52 @@ class PrefixCacheManager:
                 return PrefixMatch((*in_memory, *fetched), fetched[-1].stop, match.shared)
         return index.match(key)
 
+    async def _with_help(
+        self, sequence: Sequence, key: bytes, cached: PrefixMatch
+    ) -> tuple[PrefixMatch, list[Block]]:
+        """`cached`, with what the helper computes beyond it. Then the snapshots that it took.
+
+        Its blocks are fetched while it computes the next. If it fails, the prefix is shorter.
+        """
+        helper, index, is_trimmable = self._helper, self._index, self._costs.is_trimmable
+        is_long = sequence.prefill_end - cached.length >= 2 * self._scheduler.config.chunk
+        if not (helper and is_long) or sequence.request.images:
+            return cached, []
+        points = {*self._snapshot_points(sequence, cached.length, cached.shared)}
+        points |= {point for point in sequence.snapshot_points if point > cached.length}
+        request = EngineRequest(
+            tuple(sequence.tokens), 1, snapshot_points=() if is_trimmable else tuple(points)
+        )
+        held = {block for block in cached.blocks if block not in index}  # Fetched from a disk.
+        matches, sequence.num_reused = [cached], cached.length
+
+        async def pull() -> None:
+            with suppress(Failure):
+                async with aclosing(helper.prefill(request, cached)) as prefixes:
+                    async for blocks in prefixes:
+                        if not await pull_prefix(blocks):
+                            return
+
+        async def pull_prefix(blocks: tuple[Block, ...]) -> bool:
+            length = blocks[-1].stop
+            is_last = sequence.prefill_end - length < self._min_tokens
+            is_whole = is_trimmable or is_last or self.has_room(len(matches), length)
+            wanted = blocks if is_whole else blocks[:-1]
+            absent = tuple(block for block in wanted if block not in index and block not in held)
+            count = await helper.fetch(sequence.id, absent)
+            held.update(absent[:count])
+            self._on_helped(sequence, length)
+            if is_whole:
+                matches.append(PrefixMatch(blocks, length, cached.shared))
+            return count == len(absent)
+
+        await race(pull(), self._progressed.until(lambda: sequence.is_finished))
+        sequence.num_reused = 0  # Until it has loaded a prefix: blocks may have been evicted.
+        intact = [m for m in matches if all(b in index or b in held for b in m.blocks)]
+        longest = max([index.match(key), *intact], key=lambda match: match.length)
+        tips = [] if is_trimmable else [m.blocks[-1] for m in intact if m is not cached]
+        return longest, [tip for tip in tips if tip not in index]
+
     # Saving a prefix.
 
     def _snapshot_points(self, sequence: Sequence, after: int, shared: int) -> Iterator[int]:
@@ -212,7 +309,11 @@ class PrefixCacheManager:
         length = min(length, sequence.num_tokens)
         can_cut = self._costs.is_trimmable or length == sequence.num_scheduled
         if can_cut and length >= self._min_tokens and not sequence.is_finished:
-            self._queue(*self._index.insert(sequence.id, self._key(sequence, length), self._leased))
+            operations = self._index.insert(sequence.id, self._key(sequence, length), self._leased)
+            self._queue(*operations)
+            if sequence.id in self._exports and length <= sequence.prefill_end:
+                saves = (each.blocks for each in operations if isinstance(each, SaveBlocks))
+                self._exports[sequence.id] += ((self._operations_queued, each) for each in saves)
 
     def _queue(self, *operations: CacheOp) -> None:
         if operations:

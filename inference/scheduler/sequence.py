@@ -48,6 +48,7 @@ class Sequence:
         # The reply's last token is never fed back, so it needs no position.
         self.max_positions = len(request.prompt) + request.max_tokens - 1
         self.num_cached = 0  # Positions that came from the prefix cache.
+        self.num_reused = 0  # Those of them that no other pipeline computed for this request.
         self.num_scheduled = 0  # Positions that are cached or given to steps, drafts included.
         self.num_reserved = 0  # Positions that every stage has memory for.
         self.steps_in_flight = 0
@@ -141,9 +142,10 @@ class Sequence:
         """The positions to have memory for next: the whole prompt, and some of the reply."""
         return min(self.max_positions, max(self.prefill_end, self.num_scheduled) + RESERVE_AHEAD)
 
-    def skip_cached(self, length: int) -> None:
-        """Begin at `length`, since the prefix cache has the positions before it."""
+    def skip_cached(self, length: int, *, computed: int = 0) -> None:
+        """Begin at `length`. Of the positions before it, `computed` were not cached already."""
         self.num_scheduled = self.num_cached = length
+        self.num_reused = length - computed
         self.snapshot_points = {point for point in self.snapshot_points if point > length}
 
     def next_row(self, count: int, draft_tokens: Tokens = ()) -> Row:
@@ -171,7 +173,7 @@ class Sequence:
             self._scores_to_skip -= skipped
             return EngineOutput(scores=tokens[skipped:], finish=finish)
         # A resumed sequence finds its own KV in the cache, which saved the client nothing.
-        cached = 0 if self.has_begun_reply or self.is_resumed else self.num_cached
+        cached = 0 if self.has_begun_reply or self.is_resumed else self.num_reused
         self._tokens_due -= len(tokens)
         self.tokens += (token.id for token in tokens)
         finish = FinishReason.LENGTH if self.reached_max_tokens else None

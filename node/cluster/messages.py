@@ -16,6 +16,7 @@ from inference.core.request import EngineRequest
 from inference.core.spec import Device, Dtype, MemoryUse, Mode, PipelineSpec
 from inference.core.step import Block, Packet
 from inference.engine.stats import EngineStats
+from inference.prefix_cache.offloader import BlockFile, WantedBlocks
 from node.cluster.inventory import Inventory
 from node.cluster.load import PipelineLoad, PromptDigest
 from node.cluster.methods import Method
@@ -55,6 +56,7 @@ class PipelineStatus:
     ready_since: float | None = None  # Unix time on the head.
     requests: int = 0  # Sequences or jobs, running or queued.
     replicas: Replicas | None = None  # If a load gave the number, in place of the model's setting.
+    prefill: PipelineSpec | None = None  # The pipeline that helps it with long prompts.
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,14 @@ class Lease:
     layers: tuple[int, int] = (0, 0)
     weights: int = 0  # The part of `size` for weights. The rest is for caches and buffers.
     loaded: int = 0  # The bytes of weights loaded so far.
-    is_retained: bool = False  # A lost pipeline's weights, held for the next. It counts as free.
+    is_retained: bool = False  # A lost pipeline's weights, held for the next.
     prefixes: int = 0  # Bytes of prefix cache beyond `size`, which count as free.
+    is_prefill_only: bool = False  # Its stage ends as soon as any other lease needs the memory.
+
+    @property
+    def counts_as_free(self) -> bool:
+        return self.is_retained or self.is_prefill_only
+
     fetched: float = 0.0  # The furthest that a download of its weights has come, from 0 to 1.
 
 
@@ -184,6 +192,15 @@ class FetchBlocks:
     pipeline: str
     sequence: int
     blocks: tuple[Block, ...]
+    source: PipelineSpec | None = None  # A pipeline whose stages' memory to read instead.
+
+
+@dataclass(frozen=True)
+class ExportBlocks:
+    """Asks a stage for those of the wanted parts of blocks that it has in memory."""
+
+    pipeline: str
+    wanted: WantedBlocks
 
 
 @dataclass(frozen=True)
@@ -299,6 +316,7 @@ RELEASE = Method[Release, None]("release", Release, None)
 LEASE_PREFIXES = Method[PrefixLease, int]("lease_prefixes", PrefixLease, int)
 RECLAIM_PREFIXES = Method[PrefixLease, None]("reclaim_prefixes", PrefixLease, None)
 FETCH_BLOCKS = Method[FetchBlocks, int]("fetch_blocks", FetchBlocks, int)
+EXPORT_BLOCKS = Method[ExportBlocks, BlockFile]("export_blocks", ExportBlocks, BlockFile)
 
 # To any node.
 READ_LAYER_BLOCK = Method[ReadLayerBlock, bytes]("read_layer_block", ReadLayerBlock, bytes)

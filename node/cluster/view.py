@@ -161,9 +161,8 @@ class ClusterView:
     def _is_awaited(self, node: str) -> bool:
         """Whether the node heads a request of this node's, or is in a busy pipeline of this one."""
         loaded = (p for p in self.own.placements if p.phase is not Phase.LOADING)
-        return node in self._awaited or any(
-            p.idle_since is None and node in p.spec.nodes for p in loaded
-        )
+        busy = (spec for p in loaded if p.idle_since is None for spec in (p.spec, p.prefill))
+        return node in self._awaited or any(spec and node in spec.nodes for spec in busy)
 
     def _read_peers(self) -> None:
         known, self._peers = self._peers, {}

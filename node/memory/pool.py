@@ -41,7 +41,7 @@ class MemoryPool:
             - sum(
                 lease.size
                 for lease in node.leases
-                if lease.model != model and not lease.is_retained
+                if lease.model != model and not lease.counts_as_free
             )
             for node in self.view.nodes.values()
         }

@@ -6,6 +6,7 @@
 - load_queue: the loads that wait for busy models to make room
 - replicas: `ReplicaDirectory`, which knows each model's replicas, their load and their prefixes
 - autoscaler: adds replicas under load, and unloads idle ones
+- shared_prefill: has other nodes help a model's copy with long prompts
 - policy/: the decisions, as pure functions
 - profiler: measures each device's speed and each link's bandwidth
 - tensor_mode, thunderbolt: gather what planning a tensor-parallel group needs

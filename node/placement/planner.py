@@ -244,4 +244,5 @@ def _numerics(spec: PipelineSpec) -> object:
 def _held_layers(model: str, nodes: Iterable[NodeState]) -> dict[str, range]:
     """The layers of `model` that each node has loaded already."""
     leases = ((node.id, lease) for node in nodes for lease in node.leases)
-    return {node: range(*lease.layers) for node, lease in leases if lease.model == model}
+    own = ((n, lease) for n, lease in leases if lease.model == model and not lease.is_prefill_only)
+    return {node: range(*lease.layers) for node, lease in own}

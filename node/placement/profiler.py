@@ -111,6 +111,7 @@ class Measurements:
     node: str
     speed: float | None = None  # Bytes of weights a second.
     bandwidth: dict[str, float] = field(default_factory=dict)  # Bytes a second, from each peer.
+    prefill_speed: float | None = None  # Bytes of weights times prompt tokens, a second.
 
 
 MEASUREMENTS = Method[Measurements, None]("measured", Measurements, None)
@@ -133,13 +134,18 @@ class Profiler:
         await together(self._measure_device(), self._follow_members(), self._publish())
 
     def speed(self, node: NodeState) -> float | None:
-        """The bytes of weights that `node` reads a second, or None if it is not measured yet.
+        """The bytes of weights that `node` reads a second, or None if it is not measured yet."""
+        return max((each.speed or 0 for each in self._of_device(node)), default=0) or None
 
-        Nodes that share a device differ only by noise, so they get one figure.
-        """
+    def prefill_speed(self, node: NodeState) -> float | None:
+        """Like `speed`, for a prefill, in which each byte counts once for every token."""
+        return max((each.prefill_speed or 0 for each in self._of_device(node)), default=0) or None
+
+    def _of_device(self, node: NodeState) -> list[Measurements]:
+        """Nodes that share a device differ only by noise, so they pool their measurements."""
         known, device = self._from_peers | {self._own.node: self._own}, (node.machine, node.device)
         same_device = (n.id for n in self._view.nodes.values() if (n.machine, n.device) == device)
-        return max((known[n].speed or 0 for n in same_device if n in known), default=0) or None
+        return [known[n] for n in same_device if n in known]
 
     def bandwidth(self, sender: str, receiver: str) -> float | None:
         """The bytes a second from `sender` to `receiver`, or None if it is not measured yet."""
@@ -168,15 +174,18 @@ class Profiler:
         return PlacementSearch(candidates, links)
 
     async def _measure_device(self) -> None:
-        def job() -> float:
+        def job(prefill: bool) -> float:
             from inference.backend.base.device import measure_speed
 
-            return measure_speed(self._view.own.budget // 4)
+            return measure_speed(self._view.own.budget // 4, prefill=prefill)
 
+        run = self._backend.executor.run
         while True:
             if not self._view.own.leases:
-                speed = max(await self._backend.executor.run(job), self._own.speed or 0)
+                speed = max(await run(job, False), self._own.speed or 0)
                 self._own = replace(self._own, speed=speed)
+                speed = max(await run(job, True), self._own.prefill_speed or 0)
+                self._own = replace(self._own, prefill_speed=speed)
             await asyncio.sleep(REMEASURE_SECONDS)
 
     async def _follow_members(self) -> None:

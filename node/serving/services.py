@@ -1,6 +1,7 @@
 """One node's part in the cluster, wired together."""
 
 import asyncio
+from functools import partial
 
 from inference.backend.gateway import Backend
 from inference.core.concurrency import together, within
@@ -19,6 +20,7 @@ from node.placement.listing import ModelListing
 from node.placement.placer import Placer
 from node.placement.planner import Planner
 from node.placement.profiler import Profiler
+from node.placement.shared_prefill import SharedPrefill
 from node.placement.tensor_mode import serve_offers
 from node.serving.ingress import Ingress
 from node.settings.sync import Settings
@@ -42,8 +44,9 @@ class Services:
         self.pool = MemoryPool(view, self.rpc, self.settings)
         disk = DiskCache(config.home / "prefixes", config.disk_cache)
         self.stages = StageManager(view, self.rpc, backend, self.registry, disk, wire=config.wire)
-        self.pipelines = PipelineManager(self.stages, self.pool, self._default_ttl)
         self.profiler = Profiler(view, self.rpc, backend, view.membership.connect)
+        share_prefill = partial(SharedPrefill, self.pool, self.stages, self.profiler)
+        self.pipelines = PipelineManager(self.stages, self.pool, self._default_ttl, share_prefill)
         self.planner = Planner(self.pool, self.registry, self.profiler)
         drafts = DraftResolver(self.settings, self.resolver, self.registry)
         self.listing = ModelListing(self.pool, self.registry, drafts, self.planner, self.profiler)

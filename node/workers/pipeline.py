@@ -44,6 +44,7 @@ from node.cluster.messages import (
 )
 from node.memory.eviction import LINGER_SECONDS, UsageTracker, turn_seconds
 from node.memory.pool import MemoryPool, PipelineAllocator
+from node.workers.prefill_pipeline import DecodingCopy, PrefillSharing
 from node.workers.stages import HeldStage, StageManager, logging_errors, release_everywhere
 from node.workers.tensor.group import GroupEngine, form_group
 
@@ -63,6 +64,7 @@ class PipelineHost:
     default_ttl: Callable[[str], float | None]  # By model.
     publish: Callable[[bool], None]  # Announces the node's pipelines. True means urgently.
     forget: Callable[[str], None]  # Takes the id of a pipeline that has ended.
+    share_prefill: Callable[[DecodingCopy], PrefillSharing]
 
 
 class Pipeline:
@@ -78,6 +80,7 @@ class Pipeline:
         self.usage = UsageTracker(lambda: host.publish(host.pool.is_claimed(stage.spec.id)))
         self._stage, self._host, self._view = stage, host, host.stages.view
         self._engine: Engine | GroupEngine | None = None
+        self._sharing: PrefillSharing | None = None
         self._ttl: float | None = None
         self._profile_ttl: float | None = None
         self.replicas: Replicas | None = None  # As a load has set it.
@@ -115,6 +118,7 @@ class Pipeline:
             self.usage.ready_since,
             self.usage.requests,
             self.replicas,
+            self._sharing.spec if self._sharing else None,
         )
 
     def load(self, request: AskLoad) -> PipelineLoad:
@@ -157,8 +161,13 @@ class Pipeline:
             encoder_memory, executor = None, self._host.stages.backend.executor
             if request.images and (shard := self._stage.shard):
                 encoder_memory = await executor.run(shard.encoder_memory, request.images)
+            began = self._clock() if self.usage.requests == 1 else None
             async with aclosing(self._engine.generate(request, encoder_memory)) as outputs:
                 async for output in outputs:
+                    if began is not None and output.tokens:
+                        if self._sharing and self.usage.requests == 1:
+                            self._sharing.record_prefill(request, output.cached, began)
+                        began = None
                     yield output
 
     async def run_job(self, call: RunJob) -> JobResult:
@@ -266,21 +275,28 @@ class Pipeline:
         on_cpu = self._view.own.device.kind == "cpu"
         executor = self._host.stages.backend.executor
         lookup = PromptLookupProposer() if spec.speculation.lookup else None
+        config = SchedulerConfig.of(
+            stages=len(spec.stages),
+            devices=spec.devices,
+            supports_batching=shard.supports_batching,
+            on_cpu=on_cpu,
+        )
+        disk_tier = self._host.stages.disk_tiers.for_pipeline(spec)
+        if not split:
+            salt = disk_tier.salt if disk_tier else ""
+            copy = DecodingCopy(self._stage, shard, config, salt, self.usage)
+            self._sharing = self._host.share_prefill(copy)
         self._engine = engine = Engine(
             shard,
             executor,
-            SchedulerConfig.of(
-                stages=len(spec.stages),
-                devices=spec.devices,
-                supports_batching=shard.supports_batching,
-                on_cpu=on_cpu,
-            ),
+            config,
             self._stage.outbox.put if split else None,
             PipelineAllocator(spec, self._host.pool),
-            self._host.stages.disk_tiers.for_pipeline(spec),
+            disk_tier,
             DraftModelProposer(shard, executor) if spec.speculation.model else lookup,
+            helper=self._sharing,
         )
-        await together(engine.run(), *([receive_from_ring()] if split else []))
+        await together(engine.run(), self._sharing.run() if self._sharing else receive_from_ring())
 
     async def _become_ready(self) -> None:
         view = self._view

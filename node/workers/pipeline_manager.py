@@ -9,6 +9,7 @@ from node.cluster.load import PipelineLoad
 from node.cluster.messages import AskLoad, Choose, SetReplicas, SetTtl, Unload
 from node.memory.pool import MemoryPool
 from node.workers.pipeline import Pipeline, PipelineHost
+from node.workers.prefill_pipeline import DecodingCopy, PrefillSharing
 from node.workers.stages import StageManager
 
 
@@ -16,10 +17,16 @@ class PipelineManager:
     """Holds the pipelines that this node heads, by id, and serves the calls to them."""
 
     def __init__(
-        self, stages: StageManager, pool: MemoryPool, default_ttl: Callable[[str], float | None]
+        self,
+        stages: StageManager,
+        pool: MemoryPool,
+        default_ttl: Callable[[str], float | None],
+        share_prefill: Callable[[DecodingCopy], PrefillSharing],
     ) -> None:
         self._stages = stages
-        self._host = PipelineHost(stages, pool, default_ttl, self.publish, self._forget)
+        self._host = PipelineHost(
+            stages, pool, default_ttl, self.publish, self._forget, share_prefill
+        )
         self._pipelines: dict[str, Pipeline] = {}
         rpc, get = stages.rpc, self._get
         rpc.serve(messages.START, self._start)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from inference.backend.gateway import Backend
@@ -12,14 +13,14 @@ from inference.core.concurrency import Mailbox, race, together, within
 from inference.core.failures import Failure, lease_refused, pipeline_gone
 from inference.core.jobs import TaskModel
 from inference.core.spec import MemoryUse, PipelineSpec, Shard
-from inference.core.step import Block, Packet
+from inference.core.step import Packet
 from inference.engine.stage import StageShard, run_stage
 from inference.prefix_cache.disk import DiskCache
-from inference.prefix_cache.offloader import KVOffloader
+from inference.prefix_cache.offloader import BlockFile, KVOffloader, WantedBlocks
 from node.base.config import format_size
 from node.base.tasks import Lifetime
 from node.cluster import messages
-from node.cluster.messages import FetchBlocks, Lease, Release, Reserve
+from node.cluster.messages import ExportBlocks, FetchBlocks, Lease, Release, Reserve
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.memory.leases import LeaseLedger, PrefixLeases
@@ -41,6 +42,8 @@ class HeldStage:
     Once loaded it has one of three things: a `shard` of layers, a `task_model` that does not
     generate, or a `rank` in a child process. If its pipeline is lost it retains its weights
     for RETAIN_WEIGHTS_SECONDS, so that the next pipeline need not read them again.
+
+    A stage of a prefill pipeline may use the weights of a `lender`, and then ends before it does.
     """
 
     def __init__(
@@ -48,7 +51,8 @@ class HeldStage:
     ) -> None:
         self.spec, self.resident, self._manager = spec, resident, manager
         self._index = spec.nodes.index(manager.view.own.id)
-        self.weights = spec.footprints[self._index].weights
+        self.lender = spec.stages[self._index].lender
+        self.weights = 0 if self.lender else spec.footprints[self._index].weights
         self.shard: StageShard | None = None
         self.task_model: TaskModel | None = None
         self.rank: RankProcess | None = None
@@ -64,7 +68,15 @@ class HeldStage:
         layers = stage.start, stage.stop
         loaded = self.rank.report.loaded if self.rank else self.resident.size
         return Lease(
-            spec.id, spec.model, size, layers, self.weights, loaded, self.retains_weights, prefixes
+            spec.id,
+            spec.model,
+            size,
+            layers,
+            self.weights,
+            loaded,
+            self.retains_weights,
+            prefixes,
+            spec.is_prefill_only,
         )
 
     async def load(self) -> None:
@@ -79,11 +91,26 @@ class HeldStage:
         previous = self.spec.nodes[self._index - 1]
         return self._manager.rpc.stream(previous, messages.PACKETS, self.spec.id)
 
-    async def fetch_blocks(self, sequence: int, blocks: tuple[Block, ...]) -> int:
-        """Read blocks from the disk tier for a sequence. Return how many leading ones it has."""
+    async def fetch_blocks(self, request: FetchBlocks) -> int:
+        """Read blocks for a sequence. Return how many leading ones it has."""
+        sequence, blocks = request.sequence, request.blocks
         if self.rank and self.rank.is_running:
             return await self.rank.fetch_blocks(sequence, blocks)
-        return await self.offloader.fetch(sequence, blocks) if self.offloader else 0
+        if not self.offloader:
+            return 0
+        if not (source := request.source):
+            return await self.offloader.fetch(sequence, blocks)
+
+        def read(node: str, wanted: WantedBlocks) -> AsyncGenerator[BlockFile]:
+            call = ExportBlocks(source.id, wanted)
+            return self._manager.rpc.stream(node, messages.EXPORT_BLOCKS, call)
+
+        return await self.offloader.pull(sequence, blocks, [partial(read, n) for n in source.nodes])
+
+    def export_blocks(self, wanted: WantedBlocks) -> AsyncGenerator[BlockFile]:
+        if not self.offloader:
+            raise pipeline_gone()
+        return self.offloader.export(wanted)
 
     async def release(self, *, keep_weights: bool) -> None:
         """End the stage, and wait until it is unloaded. With `keep_weights`, those stay."""
@@ -106,13 +133,17 @@ class HeldStage:
                 await self._run_rank(folder, shard)
                 return
             disk_tiers = self._manager.disk_tiers
+            disk = None if spec.is_prefill_only else disk_tiers.disk
+            if self.lender:
+                lent = self._manager.get(self.lender).resident
+                await backend.executor.run(self.resident.borrow, lent)
             # Wire memory first, or macOS would compress early weights while later ones are read.
             await self._manager.limit_memory()
-            self.shard = await backend.load(folder, shard, self.resident, disk_tiers.disk)
+            self.shard = await backend.load(folder, shard, self.resident, disk)
             if self._index == 0 and (draft := spec.speculation.model):
                 folder = await registry.whole_folder(draft)
                 await backend.executor.run(self.shard.load_draft, folder, spec.dtype)
-            self.offloader = KVOffloader(self.shard, backend.executor, disk_tiers.disk, disk_tiers)
+            self.offloader = KVOffloader(self.shard, backend.executor, disk, disk_tiers)
         else:
             folder = await registry.whole_folder(spec.model)
             await self._manager.limit_memory()
@@ -155,7 +186,8 @@ class HeldStage:
         view, clock = self._manager.view, asyncio.get_running_loop().time
         renewed = clock()
         while not (lost := next(filter(view.is_failing, self.spec.nodes), None)):
-            if any(placement.spec.id == self.spec.id for placement in view.placements()):
+            announced = (spec for p in view.placements() for spec in (p.spec, p.prefill) if spec)
+            if any(spec.id == self.spec.id for spec in announced):
                 renewed = clock()
             elif clock() - renewed > LEASE_SECONDS:
                 raise pipeline_gone()
@@ -167,6 +199,8 @@ class HeldStage:
         manager, model = self._manager, self.spec.model
         self.outbox.close(reason)
         try:
+            for borrower in manager.borrowers_of(self):
+                await borrower.release(keep_weights=False)
             if self.rank:
                 with logging_errors(f"Stopping the rank of {model!r}"):
                     await self.rank.stop(reason)
@@ -183,7 +217,8 @@ class HeldStage:
         manager, loaded = self._manager, self.shard or self.task_model
         self.shard = self.task_model = self.offloader = None
         try:
-            if loaded and reason.kind.is_loss and not self._evicted.is_set():
+            may_retain = not (self._evicted.is_set() or self.spec.is_prefill_only)
+            if loaded and reason.kind.is_loss and may_retain:
                 await manager.backend.unload(loaded)
                 loaded, self.retains_weights = None, True
                 manager.prefixes.close(self.spec.id)
@@ -222,6 +257,7 @@ class StageManager:
         rpc.serve(messages.LOAD, lambda pipeline: self.get(pipeline).load())
         rpc.serve_stream(messages.PACKETS, self._packets)
         rpc.serve(messages.FETCH_BLOCKS, self._fetch_blocks)
+        rpc.serve_stream(messages.EXPORT_BLOCKS, self._export_blocks)
         rpc.serve(messages.RELEASE, self._release)
 
     @property
@@ -237,6 +273,9 @@ class StageManager:
         if pipeline not in self._held:
             raise pipeline_gone()
         return self._held[pipeline]
+
+    def borrowers_of(self, lender: HeldStage) -> list[HeldStage]:
+        return [stage for stage in self._held.values() if stage.lender == lender.spec.id]
 
     def forget(self, stage: HeldStage) -> None:
         del self._held[stage.spec.id]
@@ -279,13 +318,17 @@ class StageManager:
         if spec.group and not self.view.own.allows_tensor:
             raise lease_refused(f"{self.view.own.name!r} does not allow tensor mode.")
         for old in [stage for stage in self._held.values() if stage.spec.model == spec.model]:
-            if old.life.reason:
+            if old.life.reason and (old.spec.is_prefill_only or not spec.is_prefill_only):
                 await old.release(keep_weights=True)
                 same = (old.spec.fingerprint, old.spec.dtype) == (spec.fingerprint, spec.dtype)
-                if same and not spec.group:
+                if same and not (spec.group or spec.is_prefill_only):
                     resident, old.resident = old.resident, resident
                 await old.release(keep_weights=False)
         await self._grant(request)
+        lender = spec.stages[spec.nodes.index(self.view.own.id)].lender
+        if lender and (lender not in self._held or self._held[lender].life.reason):
+            self._ledger.release(spec.id)
+            raise pipeline_gone()
         if spec.id not in self._held:
             self._held[spec.id] = HeldStage(spec, resident, self)
             self.prefixes.open(spec.id, spec.head)
@@ -299,14 +342,20 @@ class StageManager:
         await self.prefixes.shrink_to_fit()
 
     async def _grant(self, request: Reserve, stage: HeldStage | None = None) -> None:
-        """Grant a lease, releasing ended stages to make room. `stage` is the one being resized."""
+        """Grant a lease. `stage` is the one being resized.
+
+        To make room it releases ended stages, and then those of prefill pipelines. A prefill
+        pipeline takes only free memory.
+        """
         while not (stage and stage.life.reason):
             if self._ledger.grant(request.spec.id, request.size, request.replacing):
                 return
-            if not (ended := next((s for s in self._held.values() if s.life.reason), None)):
+            held = self._held.values()
+            spare = [s for s in held if s.life.reason] + [s for s in held if s.spec.is_prefill_only]
+            if not spare or request.spec.is_prefill_only:
                 needs = f"the {format_size(request.size)} that {request.spec.model!r} needs there"
                 raise lease_refused(f"{self.view.own.name!r} has not got {needs}.")
-            await ended.release(keep_weights=False)
+            await spare[0].release(keep_weights=False)
         raise pipeline_gone()
 
     async def _packets(self, pipeline: str) -> AsyncGenerator[Packet]:
@@ -314,7 +363,10 @@ class StageManager:
             yield packet
 
     async def _fetch_blocks(self, request: FetchBlocks) -> int:
-        return await self.get(request.pipeline).fetch_blocks(request.sequence, request.blocks)
+        return await self.get(request.pipeline).fetch_blocks(request)
+
+    def _export_blocks(self, request: ExportBlocks) -> AsyncGenerator[BlockFile]:
+        return self.get(request.pipeline).export_blocks(request.wanted)
 
     async def _release(self, request: Release) -> None:
         if stage := self._held.get(request.pipeline):

@@ -1,7 +1,10 @@
 """Measure what network delay and more stages cost a token, and what speculation wins back.
 
+`prefill` shows whether a second node behind a slow link delays a long prompt's first token.
+
     sudo python -m scripts.bench.links delays
     sudo python -m scripts.bench.links speculation MODEL_FOLDER
+    sudo python -m scripts.bench.links prefill [--megabits 20]
 
 The nodes run in network namespaces, so it needs Linux, root and `ip`.
 """
@@ -28,7 +31,7 @@ from scripts.dev.loads import (
     stream,
 )
 from scripts.dev.namespaces import INTERFACE
-from scripts.dev.servers import Server, on_core
+from scripts.dev.servers import Server, on_core, ringlet_cluster
 from scripts.dev.shapes import make_model
 from scripts.dev.slow_lan import Link, enter_private_network, slow_lan
 
@@ -61,16 +64,20 @@ TEXTS = {  # Each case's prompt, temperature and reply length in tokens.
 
 
 @contextmanager
-def slow_cluster(home: Path, models: Path, count: int) -> Iterator[tuple[NodeProcess, Link]]:
+def slow_cluster(
+    home: Path, models: Path, count: int, *, split: bool = True, bandwidth: float = 0
+) -> Iterator[tuple[NodeProcess, Link]]:
     """Start `count` nodes on a `slow_lan`, pinned to the cores in rotation.
 
-    Yields the first node, and the link between the nodes.
+    Yields the first node, and the link between the nodes. Its `bandwidth` is set before they
+    start, since that is when they measure it.
     """
     home.mkdir(exist_ok=True)
     with slow_lan(count, joins=True) as (hosts, link), ExitStack() as stack:
         options = ["--model-dir", str(models), "--interface", INTERFACE, "--host", "127.0.0.1"]
-        options += ["--no-mdns", "--peer-port", str(PEER_PORT), "--min-nodes", str(count)]
-        nodes = []
+        options += ["--no-mdns", "--peer-port", str(PEER_PORT)]
+        options += ["--min-nodes", str(count)] if split else []
+        nodes, link.bandwidth = [], bandwidth
         for index, host in enumerate(hosts):
             peer = ["--peer", f"{hosts[0].address}:{PEER_PORT}"] if index else []
             prefix = [*host.prefix, *on_core(index % (os.cpu_count() or 1))]
@@ -132,17 +139,43 @@ def speculation(scratch: Path, rounds: int, folder: Path) -> None:
             )
 
 
+def prefill(scratch: Path, rounds: int, megabits: float, load: Load) -> None:
+    """Print how two nodes on a link of `megabits` a second compare with one, on a long prompt."""
+    folder, bandwidth = make_model(scratch, "400mb"), megabits * 1e6 / 8
+    with (
+        ringlet_cluster(folder, scratch, 1, pinned=True) as alone,
+        slow_cluster(scratch / "2", folder, 2, split=False, bandwidth=bandwidth) as (node, _),
+    ):
+        assert len(node.ask("/v1/cluster/load", {"model": folder.name})["stages"]) == 1
+        pair = Server("", node.url, folder.name, nodes=[node])
+        one, two = interleave((alone, pair), partial(measure, load=load), rounds)
+        placements = node.ask("/v1/cluster")["placements"]
+    print_header("Link", "First token, 1 node, s", "2 nodes", "Speed-up", "Decoding", "Shared")
+    print_row(
+        f"{megabits:g} Mbit/s",
+        *(median_range((run.first_token for run in runs), 1) for runs in (one, two)),
+        ratios(one, two, lambda run: run.first_token),
+        ratios(two, one, lambda run: run.replies[0].decode_rate),
+        "yes" if any("prefill_stages" in placement for placement in placements) else "no",
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parts = parser.add_subparsers(dest="part", required=True)
     parts.add_parser("delays")
     parts.add_parser("speculation").add_argument("folder", type=Path)
+    sharing = parts.add_parser("prefill")
+    sharing.add_argument("--megabits", type=float, default=20)
+    sharing.add_argument("--load", type=Load.parse, default=Load(1, 2000, 24))
     args = parser.parse_args()
     enter_private_network()
     with tempfile.TemporaryDirectory() as scratch:
         if args.part == "delays":
             delays(Path(scratch), args.rounds)
+        elif args.part == "prefill":
+            prefill(Path(scratch), args.rounds, args.megabits, args.load)
         else:
             speculation(Path(scratch), args.rounds, args.folder)
 

@@ -17,6 +17,7 @@ from inference.core.step import Block, Packet
 from inference.engine.head import Engine
 from inference.engine.stage import StageShard, run_stage
 from inference.prefix_cache.disk import DiskCache
+from inference.prefix_cache.manager import DiskTier, PrefillHelper
 from inference.scheduler.scheduler import SchedulerConfig
 from inference.spec_decode.draft_length import DraftLengthPolicy
 from inference.spec_decode.proposers import DraftModelProposer, Proposer
@@ -67,6 +68,8 @@ async def local_ring(
     dtype: Dtype | None = None,
     draft: Proposer | Path | None = None,
     policy: DraftLengthPolicy | None = None,
+    disk_tier: DiskTier | None = None,
+    helper: PrefillHelper | None = None,
 ) -> AsyncIterator[LocalRing]:
     """Load the model in `folder` as a pipeline, and run it until the context exits.
 
@@ -81,14 +84,14 @@ async def local_ring(
         stages=len(shards),
         rows=scheduler_config.rows if shards[0].supports_batching else 1,
     )
-    send, disk_tier = edges[0].put if shards[1:] else None, None
+    send = edges[0].put if shards[1:] else None
     if disk:
         disk_tier = _DiskTier(backend, shards, disk, salt=f"{folder} {kv_bits}")
     if isinstance(draft, Path):
         await backend.executor.run(shards[0].load_draft, draft, dtype)
         draft = DraftModelProposer(shards[0], backend.executor)
     engine = Engine(
-        shards[0], backend.executor, scheduler_config, send, None, disk_tier, draft, policy
+        shards[0], backend.executor, scheduler_config, send, None, disk_tier, draft, policy, helper
     )
 
     async def return_to_head() -> None:

@@ -1,4 +1,4 @@
-"""Hosts whose packets are delayed or lost. Needs Linux, root and `ip`, but no netem."""
+"""Hosts whose packets are delayed, throttled or lost. Needs Linux, root and `ip`, but no netem."""
 
 import ctypes
 import fcntl
@@ -29,6 +29,7 @@ class Link(ctypes.Structure):
         ("delay", ctypes.c_double),  # The delay, in seconds.
         ("jitter", ctypes.c_double),  # Up to this many seconds more, which reorders packets.
         ("loss", ctypes.c_double),  # The share of packets that are dropped.
+        ("bandwidth", ctypes.c_double),  # Bytes a second, which all hosts share. 0 is no limit.
     )
 
 
@@ -71,12 +72,15 @@ def _relay(tunnels: dict[bytes, int], link: Link) -> None:
     queue: list[
         tuple[float, int, bytes]
     ] = []  # A heap of the time due, the TUN device and the packet.
+    sent = 0.0  # When the last packet has left.
     while True:
         wait = max(0.0, queue[0][0] - time.perf_counter()) if queue else None
         for tunnel in select.select(list(tunnels.values()), [], [], wait)[0]:
             packet = os.read(tunnel, _MTU)
             if (destination := tunnels.get(packet[_DESTINATION])) and random.random() >= link.loss:
-                due = time.perf_counter() + link.delay + random.uniform(0, link.jitter)
+                sent = max(sent, time.perf_counter())
+                sent += len(packet) / link.bandwidth if link.bandwidth else 0
+                due = sent + link.delay + random.uniform(0, link.jitter)
                 heapq.heappush(queue, (due, destination, packet))
         while queue and queue[0][0] <= time.perf_counter():
             os.write(*heapq.heappop(queue)[1:])

@@ -30,6 +30,7 @@ WIDTH = 4096
 GPU_BYTES = 256 * 2**20  # More than any Mac's caches hold.
 CPU_BYTES = 16 * 2**20
 MATRICES, RUNS = 4, 4
+GPU_CHUNK, CPU_CHUNK = 512, 128  # The tokens with which it stands for a prefill.
 
 
 def prepare_device() -> Device:
@@ -105,9 +106,10 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def measure_speed(max_bytes: int) -> float:
+def measure_speed(max_bytes: int, *, prefill: bool = False) -> float:
     """The bytes of weights a second that the device multiplies by, which sets its decode speed.
 
+    With `prefill` it multiplies a chunk of tokens, and counts the bytes for each of them.
     It allocates at most about `max_bytes`, and takes the best of a few runs, since other work can
     only slow one.
     """
@@ -115,7 +117,8 @@ def measure_speed(max_bytes: int) -> float:
     dtype, size = (mx.float32, CPU_BYTES) if on_cpu else (mx.float16, GPU_BYTES)
     rows = max(min(size, max_bytes) // (MATRICES * WIDTH * dtype.size), 1)
     weights = [mx.full((rows, WIDTH), index, dtype) for index in range(MATRICES)]
-    vector = mx.zeros((1, WIDTH), dtype)
+    tokens = (CPU_CHUNK if on_cpu else GPU_CHUNK) if prefill else 1
+    vector = mx.zeros((tokens, WIDTH), dtype)
     mx.eval(weights, vector)
     speed = sum(w.nbytes for w in weights) / min(
         _time_matmuls(vector, weights) for _ in range(RUNS)
@@ -123,7 +126,7 @@ def measure_speed(max_bytes: int) -> float:
     weights.clear()
     mx.clear_cache()
     mx.reset_peak_memory()
-    return speed
+    return speed * tokens
 
 
 def _time_matmuls(vector: mx.array, weights: list[mx.array]) -> float:

@@ -19,6 +19,7 @@ from inference.backend.compat import layer_caches as adapter
 from inference.backend.compat.layer_caches import LayerCaches, PartKey, leaves
 from inference.core.step import Block, EvictBlocks, LoadBlocks, SaveBlocks
 from inference.prefix_cache.disk import DiskCache, LayerBlock
+from inference.prefix_cache.offloader import WantedBlocks
 
 OFFLOAD_DELAY_SECONDS = 5.0  # How long a block's write waits for the stage to be idle.
 BUSY_OFFLOAD_SHARE = 0.02  # The share of a busy stage's time that copying blocks for disk may take.
@@ -143,7 +144,7 @@ class BlockPool:
     def __init__(self, copier: BlockCopier, disk: DiskCache | None) -> None:
         self.copier, self._disk = copier, disk
         self._blocks: dict[str, dict[int, BlockKV]] = {}  # By block id and storage index.
-        # Blocks read from disk, by sequence, block id and storage index.
+        # Blocks from a disk or another pipeline, by sequence, block id and storage index.
         self._fetched: dict[int, dict[str, dict[int, LayerBlock]]] = {}
         self._unwritten: dict[str, _PendingWrite] = {}  # Oldest first.
         self._writing: Future[None] | None = None
@@ -154,8 +155,13 @@ class BlockPool:
         pending = _PendingWrite(time.monotonic(), [block.id for block in operation.blocks])
         for index, block in enumerate(operation.blocks):
             stays = index < operation.num_in_memory
+            kept_tip = self._fetched.get(operation.sequence, {}).pop(block.id, None)
             if block.id not in self._blocks and (stays or self._disk):
-                self._blocks[block.id] = self.copier.copy_out(layer_caches, block)
+                self._blocks[block.id] = (
+                    self.copier.copy_out(layer_caches, block)
+                    if kept_tip is None
+                    else {at: BlockKV.from_host(part) for at, part in kept_tip.items()}
+                )
                 if self._disk:
                     self._unwritten[block.id] = pending
             if not stays:
@@ -169,8 +175,21 @@ class BlockPool:
             self._blocks.pop(block, None)
 
     def hold_fetched(self, sequence: int, blocks: Mapping[str, dict[int, LayerBlock]]) -> None:
-        """Holds blocks that were read from disk until `sequence` loads them or is freed."""
-        self._fetched[sequence] = dict(blocks)
+        """Holds blocks that were fetched until `sequence` loads them or is freed."""
+        self._fetched.setdefault(sequence, {}).update(blocks)
+
+    def export(self, wanted: WantedBlocks) -> dict[tuple[str, int], LayerBlock]:
+        """Host copies of the wanted parts that are here, by block id and storage index."""
+        parts = {}
+        for block, storage_indices in wanted.items():
+            in_memory = self._blocks.get(block, {})
+            fetched = next((held[block] for held in self._fetched.values() if block in held), {})
+            for index in storage_indices:
+                if index in in_memory:
+                    parts[block, index] = in_memory[index].to_host()
+                elif index in fetched:
+                    parts[block, index] = fetched[index]
+        return parts
 
     def free(self, sequence: int) -> None:
         """Drops the blocks that were fetched for `sequence`."""
@@ -179,6 +198,7 @@ class BlockPool:
     def load(self, operation: LoadBlocks, layer_caches: LayerCaches) -> None:
         """Fills a new sequence's caches with a prefix, from fetched blocks or those in memory."""
         fetched = self._fetched.pop(operation.sequence, {})
+        self._fetched[operation.sequence] = {tip: fetched[tip] for tip in operation.kept_tips}
         stored = {block: self.copier.storage_indices_of(block) for block in operation.blocks}
 
         def blocks_of(storage_index: int) -> Iterator[BlockKV]:

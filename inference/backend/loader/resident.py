@@ -25,5 +25,10 @@ class ResidentWeights:
             self._arrays[name] = array
             self.size += array.nbytes
 
+    def borrow(self, lender: "ResidentWeights") -> None:
+        """Refers to the arrays of `lender` too, without copying them."""
+        for name, array in lender._arrays.items():
+            self.add(name, array)
+
     def close(self) -> None:
         self.keep_only(())

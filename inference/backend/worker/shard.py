@@ -35,6 +35,7 @@ from inference.core.spec import Dtype
 from inference.core.step import Block, Packet, Step, StepKind, width_of
 from inference.core.time_sharing import before_switch
 from inference.prefix_cache.disk import LayerBlock
+from inference.prefix_cache.offloader import WantedBlocks
 from inference.processing.thinking_budget import ReasoningLimiter
 from inference.processing.tokenizer import Tokenizer
 from inference.spec_decode.proposers import DraftRequest
@@ -86,7 +87,7 @@ class ModelShard:
     ) -> None:
         """`tokenizer` loads the model's tokenizer, for a grammar or a thinking budget."""
         self._tokenizer = cache(tokenizer)
-        self.vocabulary = capabilities.vocabulary
+        self.vocabulary, self.profile = capabilities.vocabulary, capabilities.profile
         # Only the head schedules, and the trials behind these take seconds.
         self.supports_batching = layer_range.is_head and capabilities.supports_batching
         self.supports_speculation = layer_range.is_head and capabilities.supports_speculation
@@ -209,6 +210,10 @@ class ModelShard:
 
     def hold(self, sequence: int, blocks: Mapping[str, dict[int, LayerBlock]]) -> None:
         self._block_pool.hold_fetched(sequence, blocks)
+
+    def export(self, wanted: WantedBlocks) -> dict[tuple[str, int], LayerBlock]:
+        with self._failing_launched_steps():
+            return self._block_pool.export(wanted)
 
     def offload(self) -> Future[None] | None:
         if not self._block_pool.has_unwritten:

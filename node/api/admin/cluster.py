@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
+from inference.core.spec import PipelineSpec
 from node.api.common.body import Json
 from node.api.common.progress import progress_json
 from node.cluster.messages import NodeState, Phase, PipelineStatus
@@ -88,17 +89,23 @@ def describe_placement(placement: PipelineStatus, view: ClusterView) -> Json:
         "mode": spec.mode,
         "pinned": placement.pinned,
         "ttl": None if placement.ttl == math.inf else placement.ttl,
-        "stages": [{"node": s.node, "layers": [s.start, s.stop]} for s in spec.stages],
+        "stages": _describe_stages(spec),
         "why": current_reason(view, spec),
         "kv_bits": spec.kv_bits,
         "draft": spec.speculation.model or ("lookup" if spec.speculation.lookup else "off"),
         "activity": _describe_activity(placement, nodes),
     }
+    if placement.prefill:
+        described["prefill_stages"] = _describe_stages(placement.prefill)
     if spec.group:
         described["backend"] = spec.group.backend
     if placement.phase is Phase.LOADING:
         described["progress"] = vars(progress_of(placement, nodes.values()))
     return described | ({"why_whole": spec.why_whole} if spec.why_whole else {})
+
+
+def _describe_stages(spec: PipelineSpec) -> list[Json]:
+    return [{"node": stage.node, "layers": [stage.start, stage.stop]} for stage in spec.stages]
 
 
 def _describe_activity(placement: PipelineStatus, nodes: dict[str, NodeState]) -> Json:

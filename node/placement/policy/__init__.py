@@ -7,6 +7,7 @@
 - queueing: the order in which models that compete for memory are loaded
 - scaling: how many replicas a model should have, and where a further one may be
 - routing: which replica gets a request
+- shared_prefill: whether other nodes help to prefill a prompt, and with which layers
 - report: whether a model fits, with what context and speed
 
 Within `node`, this package may import base, cluster and memory.

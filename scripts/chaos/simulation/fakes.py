@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from inference.backend.loader.resident import ResidentWeights
 from inference.core.failures import Failure, FailureKind
 from inference.core.footprint import LayerSize, ModelProfile, PrefillCosts, PrefixCosts
@@ -15,6 +17,7 @@ from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest, Tokens
 from inference.core.spec import MemoryUse, PipelineSpec, Shard
 from inference.core.step import (
+    Block,
     CacheOp,
     EvictBlocks,
     LoadBlocks,
@@ -24,6 +27,8 @@ from inference.core.step import (
     Step,
     StepKind,
 )
+from inference.prefix_cache.disk import LayerBlock
+from inference.prefix_cache.offloader import WantedBlocks
 from node.cluster.messages import NodeState
 from node.cluster.view import ClusterView
 from node.models.registry import ModelInfo
@@ -31,7 +36,7 @@ from node.placement.policy.plans import PlacementSearch
 from node.placement.policy.rings import Candidate
 
 MB = 10**6
-PROFILE = ModelProfile((LayerSize(100 * MB, 2000),) * 6, 50 * MB, (1, 2, 3, 4, 5))
+PROFILE = ModelProfile((LayerSize(100 * MB, 2000, 0, 2000),) * 6, 50 * MB, (1, 2, 3, 4, 5))
 JOB_SECONDS, LOAD_SECONDS = 0.02, 1.0
 
 
@@ -57,10 +62,13 @@ class ToyShard:
 
     vocabulary, supports_batching, prefix_costs = 256, True, PrefixCosts(12_000)
     prefill_costs = PrefillCosts()
-    supports_speculation = True
+    supports_speculation, profile = True, PROFILE
 
-    def __init__(self, step_error: Callable[[], str | None] = lambda: None) -> None:
-        self._step_error = step_error
+    def __init__(
+        self, step_error: Callable[[], str | None] = lambda: None, layers: range = range(1)
+    ) -> None:
+        self._step_error, self._layers = step_error, layers
+        self._fetched: dict[int, dict[str, list[int]]] = {}
         self._caches: dict[int, list[int]] = {}
         self._blocks: dict[str, list[int]] = {}
         self._sampled: dict[int, int] = {}
@@ -82,6 +90,7 @@ class ToyShard:
                 self._apply(operation)
         for sequence in step.free:
             self._caches.pop(sequence, None)
+            self._fetched.pop(sequence, None)
         for row in step.rows:
             cache = self._caches.setdefault(row.sequence, [])
             if row.start != len(cache):
@@ -115,6 +124,22 @@ class ToyShard:
             self._results[packet.step.id] = [[] for _ in packet.step.rows]
         self._keep_error(packet)
 
+    def storage_indices_of(self, block: Block) -> list[int]:
+        return list(self._layers)
+
+    def export(self, wanted: WantedBlocks) -> dict[tuple[str, int], LayerBlock]:
+        return {
+            (block, layer): LayerBlock("", {"tokens": np.array(self._blocks[block])})
+            for block in wanted
+            for layer in wanted[block]
+            if block in self._blocks and layer in self._layers
+        }
+
+    def hold(self, sequence: int, pieces: Mapping[str, dict[int, LayerBlock]]) -> None:
+        for block, parts in pieces.items():
+            tokens = parts[self._layers[-1]].arrays["tokens"].tolist()
+            self._fetched.setdefault(sequence, {})[block] = tokens
+
     def prebuild_graphs(self) -> None: ...
 
     def close(self) -> None: ...
@@ -130,7 +155,8 @@ class ToyShard:
                 cache = self._caches[sequence]
                 self._blocks |= {b.id: cache[b.start : b.stop] for b in blocks[:staying]}
             case LoadBlocks(sequence, blocks, length):
-                tokens = [token for block in blocks for token in self._blocks[block.id]]
+                held = self._blocks | self._fetched.pop(sequence, {})
+                tokens = [token for block in blocks for token in held[block.id]]
                 self._caches[sequence] = tokens[:length]
             case EvictBlocks(ids):
                 self._blocks = {key: b for key, b in self._blocks.items() if key not in ids}
@@ -182,7 +208,8 @@ class ToyBackend:
         await asyncio.sleep(LOAD_SECONDS * self.slowdown)
         if self.load_error:
             raise self.load_error
-        self._shards[loaded := ToyShard(lambda: self.step_error)] = shard
+        loaded = ToyShard(lambda: self.step_error, range(shard.start, shard.stop))
+        self._shards[loaded] = shard
         return loaded
 
     async def unload(self, *loaded: object) -> None:
@@ -230,10 +257,18 @@ class ToyRegistry:
 
 
 class ToyProfiler:
-    """A Profiler with a given speed for each node, and no measured links."""
+    """A Profiler with given speeds for each node. Placement sees no measured links."""
 
-    def __init__(self, view: ClusterView, speeds: Mapping[str, float]) -> None:
-        self._view, self._speeds = view, speeds
+    def __init__(
+        self, view: ClusterView, speeds: Mapping[str, float], prefill_speeds: Mapping[str, float]
+    ) -> None:
+        self._view, self._speeds, self._prefill_speeds = view, speeds, prefill_speeds
+
+    def prefill_speed(self, node: NodeState) -> float | None:
+        return self._prefill_speeds.get(node.id)
+
+    def bandwidth(self, sender: str, receiver: str) -> float:
+        return 1e9
 
     def placement_search(self, held: Mapping[str, range] | None = None) -> PlacementSearch:
         candidates = [

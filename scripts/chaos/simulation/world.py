@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, aclosing
 from contextvars import ContextVar, copy_context
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -31,6 +32,7 @@ from node.placement.autoscaler import Autoscaler
 from node.placement.background import rebalance
 from node.placement.placer import Placer
 from node.placement.planner import Planner
+from node.placement.shared_prefill import SharedPrefill
 from node.serving.failover import Failover
 from node.settings.schema import ModelSettings
 from node.workers.health_monitor import HealthMonitor
@@ -67,11 +69,12 @@ class SimulatedNode:
         self.backend: ToyBackend = backend
         registry: Any = ToyRegistry(view)
         self.registry: ToyRegistry = registry
-        profiler: Any = ToyProfiler(view, world.speeds)
+        profiler: Any = ToyProfiler(view, world.speeds, world.prefill_speeds)
         pool = MemoryPool(view, rpc, _NO_SETTINGS)
         stages = StageManager(view, rpc, backend, registry, _NO_DISK, wire=True)
         self._stages = stages
-        self.pipelines = pipelines = PipelineManager(stages, pool, default_ttl=lambda model: None)
+        share_prefill = partial(SharedPrefill, pool, stages, profiler)
+        self.pipelines = pipelines = PipelineManager(stages, pool, lambda _: None, share_prefill)
         health_monitor = HealthMonitor(stages, pipelines, backend)
         drafts = DraftResolver(_NO_SETTINGS, _NO_ALIASES, registry)
         self.placer = Placer(pool, registry, drafts, Planner(pool, registry, profiler))
@@ -116,6 +119,7 @@ class World:
         self.network = Network()
         self.nodes: dict[str, SimulatedNode] = {}  # Those alive.
         self.speeds: dict[str, float] = {}
+        self.prefill_speeds: dict[str, float] = {}  # Only the nodes that have one share prefill.
         self._fingerprint: str | None = None
 
     def start(self, budget: int, speed: float = 1e11) -> SimulatedNode:
