@@ -48,7 +48,7 @@ def chat(
 
 
 def default_model(node: "Client") -> str | None:
-    """The only loaded model or, if none is loaded, the only model listed.
+    """The only loaded model or, if none is loaded, the only one that may chat.
 
     Otherwise None, which leaves the node to use its default model or to report an error.
     """
@@ -56,7 +56,7 @@ def default_model(node: "Client") -> str | None:
     choices = loaded or {
         entry["id"]
         for entry in node.request_json("/v1/models")["data"]
-        if not entry.get("alias_of")
+        if not entry.get("alias_of") and entry["chat"] is not False
     }
     return str(choices.pop()) if len(choices) == 1 else None
 
