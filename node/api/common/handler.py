@@ -17,7 +17,7 @@ from node.api.common.image_urls import inline_images
 from node.api.common.metrics import ANSWERED, record_usage
 from node.api.common.progress import HANDLER_SCOPE, PROGRESS_SECONDS, client_of, progress_comment
 from node.api.common.streaming import stream
-from node.api.common.uploads import end_turn
+from node.api.common.uploads import end_turn, take_turn_if_large
 
 RunJob = Callable[[Job], Awaitable[JobResult]]
 
@@ -60,7 +60,7 @@ async def read_with_images(request: web.Request) -> Json:
     """The request's JSON, with images that it names by URL inlined if the node allows that."""
     body = await read_json(request)
     if request.app[SERVICES].config.allow_image_urls:
-        await inline_images(body)
+        await inline_images(body, partial(take_turn_if_large, request))
     return body
 
 

@@ -1,7 +1,8 @@
 """Fetching the images that a request names by URL. Only --allow-image-urls turns this on."""
 
+import asyncio
 import base64
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import aiohttp
@@ -12,10 +13,13 @@ from node.api.common.content import newest_user_messages
 
 MAX_BYTES = 64 * 2**20  # For all of a request's images.
 MAX_URLS = 64
-TIMEOUT_SECONDS = 20  # For each image.
+TIMEOUT_SECONDS = 20  # For each image, not counting a wait for room.
+
+# Takes the bytes that a request has fetched so far, and returns once it may hold them.
+MakeRoom = Callable[[int], Awaitable[None]]
 
 
-async def inline_images(body: Json) -> None:
+async def inline_images(body: Json, make_room: MakeRoom) -> None:
     """Rewrite `body` in place, as if the client had sent its images inline.
 
     Only an image in the user's newest messages fails the request. An older one stays a URL if it
@@ -33,17 +37,17 @@ async def inline_images(body: Json) -> None:
         raise Failure(
             FailureKind.TOO_LARGE, f"A request may name {MAX_URLS} images by URL.", "messages"
         )
-    bytes_left = MAX_BYTES
+    fetched = 0
     for part, url, is_new in linked[:MAX_URLS]:
         try:
-            data = await _fetch(url, bytes_left)
+            data = await _fetch(url, fetched, make_room)
         except Failure as failure:
-            if is_new:
+            if is_new or failure.kind is FailureKind.BUSY:
                 raise
             if failure.kind is FailureKind.TOO_LARGE:
                 return
             continue
-        bytes_left -= len(data)
+        fetched += len(data)
         encoded = base64.b64encode(data).decode()
         inline = f"data:image/*;base64,{encoded}"
         if part.get("type") == "image":
@@ -75,19 +79,26 @@ def _parts_with_urls(tree: Any) -> Iterator[tuple[Json, str]]:
         yield from _parts_with_urls(tree.get("content") or tree.get("output"))
 
 
-async def _fetch(url: str, bytes_left: int) -> bytes:
-    data = bytearray()
+async def _fetch(url: str, fetched: int, make_room: MakeRoom) -> bytearray:
+    """One image, for a request whose other images have come to `fetched` bytes."""
+    data, clock = bytearray(), asyncio.get_running_loop().time
+    deadline = clock() + TIMEOUT_SECONDS
     try:
         async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_SECONDS)) as session,
+            asyncio.timeout_at(deadline) as limit,
+            aiohttp.ClientSession() as session,
             session.get(url, raise_for_status=True) as response,
         ):
             async for chunk in response.content.iter_any():
                 data += chunk
-                if len(data) > bytes_left:
+                if fetched + len(data) > MAX_BYTES:
                     message = f"A request's images may come to {MAX_BYTES // 2**20} MiB."
                     raise Failure(FailureKind.TOO_LARGE, message, "messages")
+                limit.reschedule(None)
+                began = clock()
+                await make_room(fetched + len(data))
+                limit.reschedule(deadline := deadline + clock() - began)
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         message = f"The image at {url[:200]!r} cannot be fetched: {str(error) or 'it timed out'}."
         raise Failure(FailureKind.INVALID_IMAGE, message, "messages") from error
-    return bytes(data)
+    return data

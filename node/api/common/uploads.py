@@ -93,9 +93,14 @@ async def collect(request: web.Request, texts: AsyncIterable[str]) -> list[str]:
     collected, size = [], 0
     async for text in texts:
         collected.append(text)
-        if (size := size + len(text)) > SMALL_BODY_BYTES:
-            await take_turn(request)
+        await take_turn_if_large(request, size := size + len(text))
     return collected
+
+
+async def take_turn_if_large(request: web.Request, size: int) -> None:
+    """Take a turn if `size` bytes, which the request has brought in by reference, are large."""
+    if size > SMALL_BODY_BYTES:
+        await take_turn(request)
 
 
 async def take_turn(request: web.Request) -> None:

@@ -177,9 +177,10 @@ def test_only_a_new_image_that_cannot_be_fetched_fails_the_request():
         async with TestServer(web.Application()) as empty:
             link = {"type": "image_url", "image_url": {"url": str(empty.make_url("/gone.png"))}}
             sent = [{"role": "user", "content": [link]}]
-            await inline_images({"messages": [*sent, {"role": "assistant", "content": "?"}, *HI]})
+            later = [*sent, {"role": "assistant", "content": "?"}, *HI]
+            await inline_images({"messages": later}, None)
             with pytest.raises(Failure, match="cannot be fetched"):
-                await inline_images({"messages": sent})
+                await inline_images({"messages": sent}, None)
 
     asyncio.run(run())
 

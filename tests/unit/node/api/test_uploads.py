@@ -6,15 +6,17 @@ import gzip
 import json
 import weakref
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from inference.core.failures import Failure, FailureKind
-from node.api.common import uploads
+from node.api.common import image_urls, uploads
 from node.api.common.body import parse_json
-from node.api.common.http import read_json
+from node.api.common.handler import read_with_images
+from node.api.common.http import SERVICES, read_json
 from node.api.errors import errors_as_json
 
 LARGE = json.dumps({"text": "a" * 2000}).encode()
@@ -30,13 +32,19 @@ async def echo(request):
     return web.json_response(await read_json(request))
 
 
+async def image(request):
+    return web.Response(body=bytes(600))
+
+
 @asynccontextmanager
 async def serving(handler=echo):
     """A client of a server that holds one large body at a time."""
     app = web.Application(middlewares=[errors_as_json, uploads.release_large_body])
     app[uploads.LARGE_BODIES] = asyncio.Semaphore(1)
     app[uploads.HELD_INPUTS] = uploads.HeldInputs()
+    app[SERVICES] = SimpleNamespace(config=SimpleNamespace(allow_image_urls=True))
     app.router.add_post("/", handler)
+    app.router.add_get("/image", image)
     async with asyncio.timeout(60), TestClient(TestServer(app)) as client:
         yield client
 
@@ -70,6 +78,34 @@ def test_only_a_large_body_waits_for_its_turn(monkeypatch, encode):
             monkeypatch.setattr(uploads, "MAX_WAIT_SECONDS", 0.01)
             async with client.app[uploads.LARGE_BODIES]:
                 assert await status(LARGE) == 429
+
+    asyncio.run(scenario())
+
+
+def test_images_by_url_take_a_turn_once_they_are_large(monkeypatch):
+    monkeypatch.setattr(image_urls, "TIMEOUT_SECONDS", 0.5)
+
+    async def inlined(request):
+        return web.json_response(await read_with_images(request))
+
+    async def scenario():
+        async with serving(inlined) as client:
+            link = {"type": "image_url", "image_url": str(client.make_url("/image"))}
+
+            async def ask(count, *later):
+                messages = [{"role": "user", "content": [link] * count}, *later]
+                response = await client.post("/", json={"messages": messages})
+                return response.status, (await response.text()).count("base64")
+
+            async with client.app[uploads.LARGE_BODIES]:
+                waiting = asyncio.create_task(ask(2))
+                assert await ask(1) == (200, 1)
+                await asyncio.sleep(image_urls.TIMEOUT_SECONDS)  # Waiting does not use it up.
+                assert not waiting.done()
+            assert await waiting == (200, 2)
+            monkeypatch.setattr(uploads, "MAX_WAIT_SECONDS", 0.01)
+            async with client.app[uploads.LARGE_BODIES]:  # Old images are not dropped for this.
+                assert await ask(2, {"role": "assistant"}, {"role": "user"}) == (429, 0)
 
     asyncio.run(scenario())
 
