@@ -100,7 +100,7 @@ class ServerTls:
         self._files_version = self._version_of_files()
         self.user_certificate = load_certificate(files) if files else None
         # Both are set by the first TLS connection, so that a node starts on a full disk too.
-        self._key: str | None = None
+        self._key: str | None = None  # Empty while its certificate cannot be loaded.
         self._cluster_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 
     @property
@@ -112,7 +112,7 @@ class ServerTls:
         """The context for a new connection. This blocks on the disk."""
         with self._lock:
             if (key := self._cluster_key()) != self._key:
-                self._cluster_context, self._key = _cluster_server_context(key), key
+                self._take_key(key)
             if self._files and (version := self._version_of_files()) != self._files_version:
                 self._files_version = version
                 try:
@@ -123,6 +123,14 @@ class ServerTls:
                 return self._cluster_context
             self.user_certificate.context.sni_callback = self._choose_certificate
             return self.user_certificate.context
+
+    def _take_key(self, key: str) -> None:
+        try:
+            self._cluster_context, self._key = _cluster_server_context(key), key
+        except OSError as error:  # Clients of --tls-cert are still served.
+            if self._key != "":
+                log.warning("Commands cannot verify this node without a temporary file: %s", error)
+            self._cluster_context, self._key = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ""
 
     def _choose_certificate(
         self, connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object

@@ -10,7 +10,7 @@ import pytest
 
 from node.base.config import TlsFiles, UsageError
 from node.base.home import cluster_key, running_nodes
-from node.base.tls import load_certificate
+from node.base.tls import ServerTls, load_certificate
 from node.cli.channels import allowed_security
 from node.cli.client import Client
 from tests.support.certificates import write_certificate
@@ -95,6 +95,16 @@ def test_a_node_with_a_certificate(nodes, tmp_path):
     assert not running_nodes(nodes.home) and node.process.wait(30) == 0
     logged = command("logs", home=nodes.home).stdout
     assert "n1 is serving at https://" in logged and " n1 INFO Stopping." in logged
+
+
+def test_a_users_certificate_is_served_on_a_full_disk(tmp_path, monkeypatch, caplog):
+    tls = ServerTls(lambda: "key", write_certificate(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "unwritable"))
+    assert tls.context() is tls.context() is tls.user_certificate.context
+    assert caplog.text.count("cannot verify this node") == 1
+    (tmp_path / "unwritable").mkdir()
+    tls.context()
+    assert tls._key == "key"
 
 
 def test_bad_certificate_files_are_named(tmp_path):
