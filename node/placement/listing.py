@@ -1,7 +1,8 @@
 """What model lists show: where each model would run, or how far its load has come.
 
 Previews are looked up in the background and reused, which keeps a list quick. That work stops
-WAIT_SECONDS after the latest list began, and the next list takes it up again.
+WAIT_SECONDS after the latest list began, and the next list takes it up again. But if only a few
+models' fits are unknown, their lookups run to the end.
 """
 
 import asyncio
@@ -27,7 +28,8 @@ from node.placement.policy.report import PlanReport, report_plan, servable_conte
 from node.placement.profiler import Profiler
 
 FRESH_SECONDS = 5.0  # How long a preview is reused before it is looked up again.
-WAIT_SECONDS = 5.0  # A list waits this long for lookups, and starts no work after that.
+WAIT_SECONDS = 5.0  # How long a list waits for lookups.
+FEW_MODELS = 32  # If no more than this have an unknown fit, their lookups outlast the list.
 REFRESH_SECONDS = 0.2  # The wait instead, if every model has an earlier preview to show.
 REFRESHES_PER_SECOND = 2  # With many models, previews are reused longer to keep to this rate.
 FACTS_TIMEOUT_SECONDS = 20.0
@@ -90,6 +92,7 @@ class ModelListing:
         self._members: set[str] = set()
         self._stamps: dict[str, str] = {}  # By model: the files that its preview describes.
         self._wanted_until = 0.0  # By the event loop's clock.
+        self._to_finish: set[str] = set()  # The models whose lookups go on after that.
         self._lookup_slots, self._building = (
             asyncio.Semaphore(MAX_CONCURRENT_LOOKUPS),
             asyncio.Lock(),
@@ -120,6 +123,8 @@ class ModelListing:
         fresh_since = now - max(FRESH_SECONDS, len(models) / REFRESHES_PER_SECOND)
         self._wanted_until = asyncio.get_running_loop().time() + WAIT_SECONDS
         self._forget_changed(models)
+        unknown = {m for m in models if self._previews.get(m, PlacementPreview()).nodes is None}
+        self._to_finish = unknown if len(unknown) <= FEW_MODELS else set()
         self._lookups = {
             model: (task, started_at)
             for model, (task, started_at) in self._lookups.items()
@@ -156,16 +161,21 @@ class ModelListing:
                     lookup[0].cancel()
         self._stamps = stamps
 
-    async def _while_wanted(self) -> NoReturn:
-        loop = asyncio.get_running_loop()
-        while loop.time() < self._wanted_until:
-            await asyncio.sleep(self._wanted_until - loop.time())
+    def _seconds_wanted(self, model: str) -> float:
+        """How long the lookup of `model` may go on before it asks again. 0 or less ends it."""
+        if model in self._to_finish:
+            return WAIT_SECONDS
+        return self._wanted_until - asyncio.get_running_loop().time()
+
+    async def _while_wanted(self, model: str) -> NoReturn:
+        while (seconds := self._seconds_wanted(model)) > 0:
+            await asyncio.sleep(seconds)
         raise _NoLongerWanted
 
     @asynccontextmanager
-    async def _lookup_slot(self) -> AsyncIterator[None]:
+    async def _lookup_slot(self, model: str) -> AsyncIterator[None]:
         async with self._lookup_slots:
-            if asyncio.get_running_loop().time() > self._wanted_until:
+            if self._seconds_wanted(model) <= 0:
                 raise _NoLongerWanted
             yield
 
@@ -176,13 +186,13 @@ class ModelListing:
             return  # The model is still being downloaded.
         try:
             if not (facts := self._previews.get(model, PlacementPreview()).facts):
-                async with self._lookup_slot(), asyncio.timeout(FACTS_TIMEOUT_SECONDS):
+                async with self._lookup_slot(model), asyncio.timeout(FACTS_TIMEOUT_SECONDS):
                     facts = await self._rpc.call(holder, FACTS, model)
             self._previews.setdefault(model, PlacementPreview(facts))
             requirements = await race(
-                self._rpc.call(holder, REQUIREMENTS, model), self._while_wanted()
+                self._rpc.call(holder, REQUIREMENTS, model), self._while_wanted(model)
             )
-            async with self._lookup_slot():
+            async with self._lookup_slot(model):
                 if facts.chat is None:
                     facts = replace(facts, chat=await self._rpc.call(holder, HAS_TEMPLATE, model))
                 self._previews[model] = replace(
