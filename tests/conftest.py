@@ -47,6 +47,7 @@ LONGEST_FIRST = (
 def pytest_addoption(parser):
     text = "list the skipped tests in this file, so that `pytest @FILE` runs them"
     parser.addoption("--skipped-to", type=Path, metavar="FILE", help=text)
+    parser.addoption("--webkit", action="store_true", help="run the viewer's tests in WebKitGTK")
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -4,6 +4,7 @@
 - `forking`, `preloaded`: start those nodes quickly, from a fork server.
 - `commands`: runs the command line.
 - `browser`: drives the viewer in headless Chromium.
+- `webkit`: the same in WebKitGTK, for `pytest --webkit`.
 - `hub`: a Hugging Face Hub and a SOCKS proxy, on loopback.
 - `models`: configs of tiny models.
 - `scripted_models`, `scripted/`: tiny models whose replies a test dictates.

@@ -1,11 +1,13 @@
-"""The viewer in headless Chromium."""
+"""The viewer in headless Chromium, or with `pytest --webkit` in WebKitGTK."""
 
 import json
 import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright import sync_api
+
+from tests.support.webkit import Expectation, Locator, webkit
 
 FLAGS = [
     "--disable-gpu",
@@ -33,13 +35,23 @@ window.fetch = async (path, options) => {
 """
 
 
+def launch(config):
+    """A context manager for the browser that pytest's options choose."""
+    return webkit(TIMEOUT_MS) if config.getoption("webkit") else chromium()
+
+
+def expect(locator):
+    """Playwright's `expect`, for either browser."""
+    return Expectation(locator) if isinstance(locator, Locator) else sync_api.expect(locator)
+
+
 @contextmanager
 def chromium():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if not path:
         pytest.skip("There is no chromium on PATH.")
-    expect.set_options(timeout=TIMEOUT_MS)
-    with sync_playwright() as playwright:
+    sync_api.expect.set_options(timeout=TIMEOUT_MS)
+    with sync_api.sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 
 
@@ -95,6 +107,11 @@ class Tab:
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
+
+    def confirm(self, name):
+        """Click a button, and agree to its question. A plain click declines."""
+        self.page.once("dialog", lambda dialog: dialog.accept())
+        self.button(name).click()
 
     def posted(self, path):
         """The JSON bodies that the page has sent to `path`."""

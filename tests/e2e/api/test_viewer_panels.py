@@ -5,17 +5,20 @@ import itertools
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect
 
-from tests.support.browser import Tab, chromium
+from tests.support.browser import Tab, expect, launch
 
 GB = 10**9
 BOXES = "elements => elements.map(element => element.getBoundingClientRect().toJSON())"
+CUT_SHORT = """elements => elements
+  .filter(each => each.scrollWidth > each.clientWidth || each.scrollHeight > each.clientHeight)
+  .map(each => each.textContent)"""
 
 
 @pytest.fixture(scope="module")
-def browser(pair):  # Models are made first: asyncio.run cannot run beside Playwright.
-    with chromium() as started:
+def browser(pytestconfig, pair):
+    # Models are made first: asyncio.run cannot run beside Playwright.
+    with launch(pytestconfig) as started:
         yield started
 
 
@@ -55,6 +58,7 @@ def overlap(a, b):
 def test_nothing_overlaps_or_overflows_from_1_to_16_nodes(tab, pair, width):
     page = tab.page
     page.set_viewport_size({"width": width, "height": 800})
+    width = page.evaluate("innerWidth")  # WebKitGTK's window has a least width.
     tab.open_scripted(pair[0], cluster_of(1))
     for count in range(1, 17):
         tab.push(cluster_of(count, ring("m" * 96, range(count)), name="{}" + "W" * 60))
@@ -64,6 +68,7 @@ def test_nothing_overlaps_or_overflows_from_1_to_16_nodes(tab, pair, width):
         assert not any(overlap(a, b) for a, b in itertools.combinations(boxes, 2)), count
         assert all(0 <= box["left"] < box["right"] <= width for box in boxes), count
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.locator(".name, .stage").evaluate_all(CUT_SHORT) == []
 
 
 def test_another_cluster_is_mentioned_as_text(tab, pair):
@@ -136,17 +141,29 @@ def test_models_show_their_fit_and_progress(tab, pair):
     )
     expect(tab.page.locator(".rings li")).to_contain_text(["replica 2 of 2", "replica 1 of 2"])
 
+    def colours(*models):
+        tab.push(cluster_of(1, *(ring(model, [0]) for model in models)))
+        expect(tab.page.locator(".stage .of")).to_have_text(list(models))
+        found = tab.page.locator(".stage").evaluate_all("all => all.map(e => e.style.cssText)")
+        return dict(zip(models, found, strict=True))
+
+    before = colours("a/m", "g/m", "b")  # The first two would get the same colour.
+    assert colours("b", "g/m", "a/m") == before and len(set(before.values())) == 3
+    assert colours("b")["b"] == before["b"]
+
 
 def test_a_suggestion_downloads_and_removal_asks_first(tab, pair):
-    tab.mock_route("/v1/models/*", json={"model": "a/b", "fetched": GB, "freed": GB, "kept": []})
+    tab.mock_route("/pull", json={"model": "a/b", "fetched": GB})
+    tab.mock_route("/remove", json={"model": "a/b", "freed": GB, "kept": []})
     tab.open_scripted(pair[0], cluster_of(1), suggestions=[{"id": "a/b", "size": GB, "note": ""}])
     expect(tab.button("Download a/b")).to_be_visible()
     copy = {"node": "n0", "name": "mac-0", "state": "whole", "disk": GB, "removable": GB}
     tab.list_models({"id": "a/b", "copies": [copy]})
     tab.button("Download a/b").click()
-    tab.button("Remove a/b").click()  # Playwright dismisses the question.
-    tab.page.once("dialog", lambda dialog: dialog.accept())
     tab.button("Remove a/b").click()
+    lefts = [box["left"] for box in tab.page.locator(".actions button").evaluate_all(BOXES)]
+    assert len(lefts) == 2 and lefts == sorted(lefts)  # Tab follows the document's order.
+    tab.confirm("Remove a/b")
     expect(tab.page.locator(".answer")).to_have_text("Removed 1 GB of a/b.")
     assert tab.posted("/pull") == tab.posted("/remove") == [{"model": "a/b"}]
 

@@ -65,6 +65,7 @@ def test_load_models_and_unload(two_nodes, home):
     with endless(two_nodes[0]):
         assert command("unload", "long", "--force", home=home).stdout == "long is unloaded.\n"
     assert command("unload", "long", home=home).stdout == "long was not loaded.\n"
+    assert command("clear-cache", home=home).stdout == "Cleared the prefix cache on 2 nodes.\n"
 
 
 def test_pull_and_rm(two_nodes, home, model_dir):

@@ -17,6 +17,7 @@ from node.cli.display import bars
 from node.models.storage.folders import ModelFolder
 from node.models.storage.pieces import RUN_BYTES, size_of
 from node.models.storage.store import WeightStore
+from tests.support.commands import command
 from tests.support.hub import Hub, SocksProxy
 from tests.support.models import LLAMA
 from tests.support.nodes import Nodes, cluster, complete, holders, send
@@ -300,12 +301,22 @@ def test_a_pull_waits_out_the_hub_and_says_so(trio, hub, tiny, tmp_path, monkeyp
     assert (entry.path / WEIGHTS).read_bytes() == (folder / WEIGHTS).read_bytes()
 
 
-def test_removing_a_model_ends_a_pull_that_waits(trio, hub, tiny, monkeypatch):
+def test_a_download_that_waits_ends_by_cancelling_or_removal(
+    trio, hub, tiny, tmp_path, monkeypatch
+):
     hub.repos["org/limited"], limited = tiny, (429, {"Retry-After": 600})
     monkeypatch.setattr(
         hub, "inject_fault", lambda repo, name, start: limited if start > 8 else None
     )
     with ThreadPoolExecutor() as pool:
+        body = {"model": "org/limited", "min_nodes": 2}
+        load = pool.submit(send, trio[0], "/v1/cluster/load", body)
+        wait_for(lambda: sum(len(n["transfers"]) for n in cluster(trio[1])["nodes"]) == 2, "both")
+        cancelled = command("pull", "org/limited", "--cancel", "--url", trio[1].url, home=tmp_path)
+        assert "Cancelled the download of org/limited on n" in cancelled.stdout
+        status, answer = load.result()
+        assert (status, answer["error"]["code"]) == (424, "download_cancelled")
+
         pull = pool.submit(refusal, trio[0], "org/limited", "/v1/models/pull")
         wait_for(lambda: any("again in" in b.detail for b in bars(cluster(trio[0]))), "the wait")
         trio[0].ask("/v1/models/remove", {"model": "org/limited"})

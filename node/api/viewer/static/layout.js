@@ -59,7 +59,8 @@ function curve(controls, boxes) {
 
 /** The line between two neighbouring cards. It bows to its left, so that the way back is another line. */
 export function arc(a, b, lane, boxes) {
-  const bow = Math.hypot(b.x - a.x, b.y - a.y) * (boxes.length <= 4 ? 0.17 : 0.06) + lane * LANE_WIDTH;
+  const byLength = Math.hypot(b.x - a.x, b.y - a.y) * (boxes.length <= 4 ? 0.17 : 0.06);
+  const bow = Math.min(byLength, 0.4 * a.width) + lane * LANE_WIDTH; // Between tall cards, it must stay on the page.
   return curve([a, leftward(mix(a, b, 0.5), a, b, 2 * bow), b], boxes);
 }
 
