@@ -6,7 +6,7 @@ KV travels, so it takes as long as the slowest of those, plus the time to fill a
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -80,7 +80,10 @@ def decide(problem: PrefillProblem, loaded: Sequence[StageSpec] = ()) -> Prefill
 
     `loaded` has the stages of the present one, which gives way only to one that is clearly faster.
     """
-    alone = seconds_alone(problem)
+    alone, span = seconds_alone(problem), problem.span
+    if PrefixCosts.of(problem.profile.layers).is_trimmable:  # Helpers begin at a whole block.
+        start = span.start - span.start % problem.config.block
+        problem = replace(problem, span=range(start, span.stop))
     present = _predict(problem, tuple(loaded)) if loaded else math.inf
     plans = (_plan(problem, ring) for ring in _rings(problem))
     better = [plan for plan in plans if plan and plan.seconds < WORTHWHILE * min(alone, present)]

@@ -28,15 +28,17 @@ async def with_helper(world):
 def test_a_helper_computes_what_is_not_cached_and_gives_its_memory_back():
     async def scenario(world):
         decoder, helper = await with_helper(world)
-        idle, grew = [node.view.own.leases[-1].size for node in (decoder, helper)], []
+        idle = [node.view.own.leases[-1].size for node in (decoder, helper)]
+        jobs = [helper.backend.jobs_done]
         assert idle[0] < PROFILE.layers[0].weights  # It uses the decoding copy's weights.
         for prompt in (PROMPT[:2000], PROMPT):
             reply = asyncio.ensure_future(decoder.generate("x", prompt, 3))
             await asyncio.sleep(0.2)
-            grew.append(helper.view.own.leases[0].size > idle[1])
+            assert helper.view.own.leases[0].size > idle[1]
             assert await reply == reply_to(prompt, 3)
+            jobs.append(helper.backend.jobs_done)
             await asyncio.sleep(2)
-        assert grew == [True, True]
+        assert jobs[2] - jobs[1] < 1.5 * (jobs[1] - jobs[0])  # Each had 2,000 tokens to compute.
         assert decoder.view.own.placements[0].stats.cached_tokens == 2000
         assert [node.view.own.leases[-1].size for node in (decoder, helper)] == idle
         await asyncio.sleep(IDLE_SECONDS)

@@ -46,6 +46,8 @@ def layers(plan):
         pytest.param({"free": 300 * MB}, range(2000), {"a": 10, "b": 6}, id="little memory"),
         pytest.param({"free": 50 * MB}, range(2000), None, id="no memory"),
         pytest.param({}, range(200), None, id="a short prompt"),
+        pytest.param({}, range(1024, 1724), {"a": 8, "b": 8}, id="cached up to a block's end"),
+        pytest.param({}, range(1000, 1700), None, id="most of a block to compute again"),
         pytest.param({"bandwidth": 2e7}, range(30000, 30600), None, id="much cached to send"),
     ],
 )
