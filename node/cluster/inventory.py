@@ -93,6 +93,8 @@ class Inventory:
     transfers: tuple[Transfer, ...] = ()
     copies: tuple[ModelCopy, ...] = ()
     failures: dict[str, str] = field(default_factory=dict)  # By model: why its download failed.
+    # By pipeline with a stage here: the furthest that its download has come, from 0 to 1.
+    fetched: dict[str, float] = field(default_factory=dict)
     skipped: tuple[SkippedPath, ...] = ()
     version: int = 0  # Rises whenever a client should fetch the list of models again.
 

@@ -94,8 +94,6 @@ class Lease:
     def counts_as_free(self) -> bool:
         return self.is_retained or self.is_prefill_only
 
-    fetched: float = 0.0  # The furthest that a download of its weights has come, from 0 to 1.
-
 
 @dataclass(frozen=True)
 class NodeState:

@@ -6,7 +6,7 @@ They lock the byte ranges that they work on, so that no two download the same by
 
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NoReturn, TypeVar
@@ -152,10 +152,19 @@ class Transfers:
         # A manifest's fetch has no size, and is worth showing only while it is paused.
         transfers = tuple(m.progress() for m in self.meters if m.total or m.pause_left)
         before = self._view.own.inventory
-        inventory = replace(before, transfers=transfers)
+        inventory = replace(before, transfers=transfers, fetched=self._fetched(transfers))
         if {t.model for t in transfers} != {t.model for t in before.transfers}:
             inventory = inventory.next_version()
         self._view.update(urgent=urgent, inventory=inventory)
+
+    def _fetched(self, transfers: Sequence[Transfer]) -> dict[str, float]:
+        """How far each stage's download has come. This outlasts it, so progress does not fall."""
+        own = self._view.own
+        shares = {t.model: t.done / t.total for t in transfers if t.total}
+        return {
+            x.pipeline: max(own.inventory.fetched.get(x.pipeline, 0.0), shares.get(x.model, 0.0))
+            for x in own.leases
+        }
 
 
 @dataclass(frozen=True)

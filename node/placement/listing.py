@@ -18,7 +18,7 @@ from inference.core.failures import Failure, FailureKind
 from inference.core.footprint import ModelProfile
 from inference.core.spec import ModelKind
 from node.cluster.inventory import preferred
-from node.cluster.messages import NodeState, PipelineStatus
+from node.cluster.messages import Lease, NodeState, PipelineStatus
 from node.cluster.methods import Method
 from node.memory.pool import MemoryPool
 from node.models.registry import ModelRegistry
@@ -34,6 +34,7 @@ REFRESH_SECONDS = 0.2  # The wait instead, if every model has an earlier preview
 REFRESHES_PER_SECOND = 2  # With many models, previews are reused longer to keep to this rate.
 FACTS_TIMEOUT_SECONDS = 20.0
 MAX_CONCURRENT_LOOKUPS = 4
+DOWNLOAD_SHARE = 0.9  # Of the progress of a stage that has to download its weights.
 
 
 @dataclass(frozen=True)
@@ -296,19 +297,30 @@ class ModelListing:
 class LoadProgress:
     """How far a load has come. Its fields are returned as JSON."""
 
-    fraction: float  # From 0 to 1, of the current phase.
+    fraction: float  # From 0 to 1, of downloading and reading together.
     seconds_left: float | None
 
 
 def progress_of(placement: PipelineStatus, nodes: Collection[NodeState]) -> LoadProgress:
-    """The progress of a load, by bytes: first those to fetch, then those to read into memory."""
+    """The progress of a load: that of each stage, weighted by its bytes."""
     spec = placement.spec
-    leases = [lease for node in nodes for lease in node.leases if lease.pipeline == spec.id]
+    stages = [
+        (lease, node.inventory.fetched.get(spec.id, 0.0))
+        for node in nodes
+        for lease in node.leases
+        if lease.pipeline == spec.id
+    ]
     transfers = [t for node in nodes for t in node.inventory.transfers if t.model == spec.model]
-    if total := sum(transfer.total for transfer in transfers):
-        fetched = sum(transfer.done for transfer in transfers) / total
-        known = [t.seconds_left for t in transfers if t.seconds_left is not None]
-        return LoadProgress(round(fetched, 3), max(known, default=None))
-    read = min(1, sum(x.loaded for x in leases) / max(1, sum(f.weights for f in spec.footprints)))
-    left = round(placement.loading_seconds * (1 - read) / read, 1) if 0 < read < 1 else None
-    return LoadProgress(round(read, 3), left)
+    total = max(1, sum(footprint.weights for footprint in spec.footprints))
+    done = min(1, sum(_bytes_done(lease, fetched) for lease, fetched in stages) / total)
+    left = max((t.seconds_left for t in transfers if t.seconds_left is not None), default=None)
+    # Time spent downloading says nothing of how long reading will take.
+    if 0 < done < 1 and not transfers and not any(fetched for _, fetched in stages):
+        left = round(placement.loading_seconds * (1 - done) / done, 1)
+    return LoadProgress(round(done, 3), left)
+
+
+def _bytes_done(lease: Lease, fetched: float) -> float:
+    """A stage's progress, in bytes of its weights. Reading fills what a download has left."""
+    share = DOWNLOAD_SHARE * fetched
+    return share * lease.weights + (1 - share) * min(lease.loaded, lease.weights)

@@ -282,6 +282,9 @@ class Expectation:
     def to_contain_text(self, expected):
         self._texts(expected, exact=False)
 
+    def not_to_contain_text(self, text):
+        self._until(lambda found: [text in each["text"] for each in found] == [False])
+
     def to_have_count(self, count, timeout=None):
         self._until(lambda found: len(found) == count, timeout)
 

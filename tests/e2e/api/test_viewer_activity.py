@@ -3,10 +3,9 @@
 import re
 
 import pytest
-from playwright.sync_api import expect
 
 from scripts.dev.checkpoints import NEVER_END
-from tests.support.browser import Tab, chromium
+from tests.support.browser import Tab, expect, launch
 from tests.support.commands import command, home_of, report
 from tests.support.nodes import chunks, cluster, endless
 
@@ -14,8 +13,9 @@ SECRET = "Once"  # The prompt of `endless`.
 
 
 @pytest.fixture
-def tab(model_dir):  # Models are made first: asyncio.run cannot run beside Playwright.
-    with chromium() as browser, browser.new_context() as context:
+def tab(pytestconfig, model_dir):
+    # Models are made first: asyncio.run cannot run beside Playwright.
+    with launch(pytestconfig) as browser, browser.new_context() as context:
         yield Tab(context)
 
 

@@ -1,13 +1,20 @@
-"""The work that a list of models starts: how long it goes on, and when it is done again."""
+"""The work that a list of models starts: how long it goes on, and when it is done again.
+
+Also the progress that a list gives for a load.
+"""
 
 import asyncio
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 from inference.core.failures import Failure, FailureKind
-from inference.core.spec import ModelKind
+from inference.core.spec import Device, ModelKind
 from node.cluster.inventory import Inventory, ModelCopy
+from node.cluster.messages import Lease, NodeState
+from node.cluster.view import ClusterView
+from node.models.transfers import TransferMeter, Transfers
 from node.placement import listing
-from node.placement.listing import FACTS, FileFacts, ModelListing
+from node.placement.listing import FACTS, FileFacts, ModelListing, progress_of
 
 MODELS = tuple(f"m{index}" for index in range(50))
 
@@ -57,3 +64,23 @@ def test_lookups_end_with_the_list_resume_with_the_next_and_follow_the_files(mon
         assert await errors() == {"Built at size 2."}
 
     asyncio.run(asyncio.wait_for(scenario(), 20))
+
+
+def test_a_loads_progress_rises_through_downloading_and_reading():
+    spec = SimpleNamespace(id="p", model="m", footprints=[SimpleNamespace(weights=100)])
+    view = ClusterView(NodeState("a", "a", Device("cpu", "cpu", 0), "machine", 0), Mock())
+    transfers, meter = Transfers(view, Mock()), TransferMeter("m", 100, 100)
+
+    def progress(loaded):
+        view.update(leases=(Lease("p", "m", 100, weights=100, loaded=loaded),))
+        transfers.publish()
+        return progress_of(SimpleNamespace(spec=spec, loading_seconds=30), [view.own])
+
+    seen = [progress(0)]
+    with transfers.track(meter):
+        for _ in range(2):
+            meter.missing -= 50
+            seen.append(progress(0))
+    seen += map(progress, (0, 50, 100))
+    assert [each.fraction for each in seen] == [0, 0.45, 0.9, 0.9, 0.95, 1]
+    assert seen[4].seconds_left is None  # The 30 s of downloading say nothing of it.
