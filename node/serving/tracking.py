@@ -47,13 +47,15 @@ class TrackedSequence:
     state: RequestState = RequestState.QUEUED
     prefill: PrefillProgress | None = None
     reading_since: float = 0.0
+    share_at_start: float = 0.0  # A shared prefill is first reported when part of it is done.
     reported_at: float = 0.0  # When `prefill` came.
 
     def seconds_left(self, now: float) -> float | None:
         """The time that the rest of its prompt will take, at the pace so far."""
-        if not (self.prefill and (share := self.prefill.share_of_work)):
+        share = self.prefill.share_of_work if self.prefill else 0.0
+        if (timed := share - self.share_at_start) <= 0:
             return None
-        left_then = (self.reported_at - self.reading_since) * (1 - share) / share
+        left_then = (self.reported_at - self.reading_since) * (1 - share) / timed
         return max(0.0, left_then - (now - self.reported_at))
 
 
@@ -94,6 +96,7 @@ class TrackedRequest:
             sequence.reported_at = self._clock()
             if before is not RequestState.READING or not prefill.share_of_work:
                 sequence.reading_since = sequence.reported_at
+                sequence.share_at_start = prefill.share_of_work
         if output.tokens:
             sequence.state = RequestState.RUNNING
         if sequence.state is not before:

@@ -125,8 +125,8 @@ def test_a_request_is_timed_listed_and_cancelled_from_another_node():
                 await asyncio.sleep(1)
                 async with tracked.cancellable(), tracked.attempt() as sequence:
                     for seconds, output in (
-                        (2, EngineOutput(prefill=PrefillProgress(1000, 200, 200, 0))),
-                        (4, EngineOutput(prefill=PrefillProgress(1000, 200, 600, 0.25))),
+                        (2, EngineOutput(prefill=PrefillProgress(1000, 200, 400, 0.2))),
+                        (4, EngineOutput(prefill=PrefillProgress(1000, 200, 600, 0.4))),
                         (4, EngineOutput(tokens=(OutputToken(1, 0),))),
                     ):
                         await asyncio.sleep(seconds)
