@@ -32,6 +32,7 @@ LONGEST_FIRST = (
     "tensor",
     "failover",
     "real_model",
+    "viewer_activity",
     "viewer",
     "operations",
     "membership",
