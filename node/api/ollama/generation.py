@@ -1,5 +1,6 @@
 """The replies of /api/chat and /api/generate, and Ollama's errors."""
 
+import itertools
 import json
 import time
 from abc import abstractmethod
@@ -16,6 +17,7 @@ from inference.core.outputs import (
     ToolCallStarted,
     Usage,
 )
+from inference.core.request import ToolCall
 from node.api.common.body import Json
 from node.api.common.exchange import ChoiceOutput, Exchange, logprob_entries
 from node.api.ollama.body import GenerateBody, OllamaChatBody
@@ -111,14 +113,21 @@ class OllamaChat(Generation):
 
     body_type = OllamaChatBody
 
+    def __init__(self, data: Json) -> None:
+        super().__init__(data)
+        self._call_indices = itertools.count()
+
     def content(self, output: ChoiceOutput) -> Json:
-        calls = [
-            {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
-            for call in output.calls
-        ]
+        calls = [self._call(call) for call in output.calls]
         extras = {"thinking": output.reasoning, "tool_calls": calls}
         given = {name: value for name, value in extras.items() if value}
         return {"message": {"role": "assistant", "content": output.text, **given}}
+
+    def _call(self, call: ToolCall) -> Json:
+        # Open WebUI takes a missing index for 0, and joins the calls that share an index.
+        index = next(self._call_indices)
+        function = {"index": index, "name": call.name, "arguments": call.arguments}
+        return {"id": call.id, "function": function}
 
 
 class OllamaGenerate(Generation):

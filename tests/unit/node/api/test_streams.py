@@ -229,3 +229,11 @@ def test_a_stream_that_holds_arguments_back_is_kept_alive(monkeypatch):
         is_alive.set()
 
     serve("/api/chat", events(), check)
+
+
+def test_ollama_numbers_the_calls_of_a_reply():
+    events = [*WHOLE, *WHOLE, ChoiceFinished(0, FinishReason.CALLS), Usage(1, 1, 0, 0, 0)]
+    lines = "".join(map(OllamaChat(BODY).frames, events)).splitlines()
+    for objects in (map(json.loads, lines), [OllamaChat(BODY).full_reply(events)]):
+        calls = [call for each in objects for call in each["message"].get("tool_calls", [])]
+        assert [call["function"]["index"] for call in calls] == [0, 1]
