@@ -6,6 +6,9 @@ from tests.support.scripted_models import CONFIG, SCRIPTED, TAGGED, TAGS, write_
 
 # Tools appear by name alone, since each byte of a prompt is a token and clients offer dozens.
 TEMPLATE = TAGGED.replace("tool | tojson", "tool.function.name")
+# Only a scripted reply may reason, since random weights would do so for hundreds of tokens.
+_UNSCRIPTED = "'say:' not in messages | map(attribute='content') | join"
+TEMPLATE = TEMPLATE.replace("not enable_thinking", f"not enable_thinking or {_UNSCRIPTED}")
 EMBEDDER = CONFIG | {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True}
 
 
