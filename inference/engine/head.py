@@ -16,6 +16,7 @@ from inference.core.step import Block, Packet, Step, StepKind
 from inference.engine.stage import LoadedShard, prebuild_graphs
 from inference.engine.stats import EngineStats, StatsCollector
 from inference.prefix_cache.manager import DiskTier, PrefillHelper, PrefixCacheManager
+from inference.scheduler.batching import demand_of
 from inference.scheduler.chunking import cost_of
 from inference.scheduler.memory import MemoryAllocator, MemoryManager
 from inference.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -166,16 +167,20 @@ class Engine:
             async for _ in self.generate(request):
                 pass
 
-        # These fit the first lease. Skip the allocator, whose overestimate could evict a model.
+        # Skip the allocator, which could evict a model or wait for one.
         allocator, self._memory.allocator = self._memory.allocator, None
-        await together(
+        self._prefix_cache.is_enabled = False  # A cached prompt would compile nothing.
+        await together(  # These fit the first lease.
             drain(EngineRequest((0, 1, 2), 2, SamplingParams(top_p=0.9))),
             drain(EngineRequest((0, 1, 2, 3), 3, SamplingParams(temperature=0))),
         )
-        self._memory.allocator = allocator
         for length in self._scheduler.config.warm_up_prompts:
+            if allocator and not await allocator.try_grow(demand_of([length], length)):
+                break
             with suppress(Failure):  # The ring works, and a request will report any shortage.
                 await drain(EngineRequest((length % self._shard.vocabulary,) * length, 1))
+        self._memory.allocator, self._prefix_cache.is_enabled = allocator, True
+        self._memory.notify()
 
     async def shrink_prefix_cache(self, fraction: float, *, offload: bool = True) -> None:
         """Evict that fraction of the prefix cache, and return once every stage has freed it."""

@@ -76,6 +76,7 @@ class PrefixCacheManager:
     ) -> None:
         """`on_helped` is told how far `helper` has come with a sequence's prompt."""
         self._on_helped = on_helped
+        self.is_enabled = True  # While it is not, no prefix is looked up or saved.
         self._costs, self._scheduler, self._wake_engine = costs, scheduler, wake_engine
         self._allocator, self._disk_tier, self._helper = allocator, disk_tier, helper
         self._hasher = BlockHasher(disk_tier.salt if disk_tier else "", scheduler.config.block)
@@ -97,6 +98,8 @@ class PrefixCacheManager:
 
     async def load_prefix(self, sequence: Sequence) -> None:
         """Give a sequence that has its memory all the KV that need not be computed."""
+        if not self.is_enabled:
+            return
         self._sequences_changed.set()
         key = self._key(sequence, sequence.prefill_end)
         if not self._costs.is_trimmable:  # Now, so that the lease counts these snapshots.
@@ -307,11 +310,13 @@ class PrefixCacheManager:
         """Cache the first `length` positions of a live sequence, if its cache can be cut there."""
         # A step may have begun on a token that the head has yet to read.
         length = min(length, sequence.num_tokens)
+        if sequence.id in self._exports:  # A longer tip would evict the one still to be fetched.
+            length = min(length, sequence.prefill_end)
         can_cut = self._costs.is_trimmable or length == sequence.num_scheduled
-        if can_cut and length >= self._min_tokens and not sequence.is_finished:
+        if self.is_enabled and can_cut and length >= self._min_tokens and not sequence.is_finished:
             operations = self._index.insert(sequence.id, self._key(sequence, length), self._leased)
             self._queue(*operations)
-            if sequence.id in self._exports and length <= sequence.prefill_end:
+            if sequence.id in self._exports:
                 saves = (each.blocks for each in operations if isinstance(each, SaveBlocks))
                 self._exports[sequence.id] += ((self._operations_queued, each) for each in saves)
 

@@ -43,6 +43,7 @@ class _Batch:
     # In row order. A batch of one uses the model's unbatched cache classes, which are faster.
     sequences: list[int]
     layer_caches: LayerCaches
+    has_run: bool = False  # Until it has, its caches may have any capacity.
 
 
 class SequenceCaches:
@@ -104,11 +105,11 @@ class SequenceCaches:
                     self.begin(row.sequence, self._make_layer_caches(), 0)
         for row in rows:
             self._lengths[row.sequence] = row.start + (len(row.tokens) or 1)
-        first, before = rows[0], self._batch_of[rows[0].sequence]
-        batch = self._gather([row.sequence for row in rows])
+        first, batch = rows[0], self._gather([row.sequence for row in rows])
         layer_caches = batch.layer_caches
-        if len(rows) == 1 and (first.tokens or batch is not before):
+        if len(rows) == 1 and (first.tokens or not batch.has_run):
             adapter.grow_in_steps(layer_caches, first.start, self.length(first.sequence))
+        batch.has_run = True
         for row in rows:
             self._update_checkpoints(row, layer_caches)
         if is_batched_prefill(rows):

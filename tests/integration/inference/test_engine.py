@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from inference.core.failures import Failure, FailureKind, out_of_memory
-from inference.core.outputs import OutputToken
+from inference.core.outputs import FinishReason, OutputToken
 from inference.core.request import EngineRequest
 from inference.core.step import StepKind
 from inference.engine.head import Engine
@@ -56,10 +56,27 @@ class FailingShard(ToyShard):
         return Failure(FailureKind.INTERNAL, "The step failed.") if fails else tokens
 
 
+class RecordingShard(ToyShard):
+    """Keeps the steps that it has begun."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def begin(self, step, requests):
+        self.steps.append(step)
+        return super().begin(step, requests)
+
+    def rows(self, kind):
+        return [row for step in self.steps if step.kind is kind for row in step.rows]
+
+
 @asynccontextmanager
-async def running(allocator, shard=None, proposer=None):
-    shard, config = shard or ToyShard(), SchedulerConfig(chunk=64, lone_chunk_size=64, block=32)
-    engine = Engine(shard, ToyBackend(), config, None, allocator, proposer=proposer)
+async def running(allocator, shard=None, proposer=None, slowdown=1.0, **sizes):
+    config = SchedulerConfig(chunk=64, lone_chunk_size=64, block=32, **sizes)
+    shard, backend = shard or ToyShard(), ToyBackend()
+    backend.slowdown = slowdown
+    engine = Engine(shard, backend, config, None, allocator, proposer=proposer)
     loop = asyncio.create_task(engine.run())
     yield engine
     await asyncio.sleep(5)
@@ -203,3 +220,70 @@ def test_a_failed_step_leaves_other_prompts_in_the_prefix_cache():
             return [output.cached async for output in engine.generate(good)]
 
     assert sum(simulate(scenario())) == 99
+
+
+@pytest.mark.parametrize("others", [0, 1], ids=["alone", "in a batch"])
+def test_a_reply_that_ends_with_two_more_steps_queued_is_exact_and_so_is_its_prefix(others):
+    draw, shard = random.Random(0), RecordingShard()
+    request, other = request_of(draw, 40, 100), request_of(draw, 40, 60)
+    text = reply_to(request.prompt, 20)
+    request = replace(request, end_tokens=(text[-1],))
+    following = EngineRequest((*request.prompt, *text, 1, 2, 3), 5)
+
+    async def outputs(engine, request):
+        return [output async for output in engine.generate(request)]
+
+    async def scenario():
+        async with running(Allocator(10**6, prefix_bytes=2**40), shard, slowdown=0.1) as engine:
+            replies = await asyncio.gather(
+                *(outputs(engine, r) for r in [request, *[other] * others])
+            )
+            return *replies, await outputs(engine, following)
+
+    results = simulate(scenario())
+    expected = [text, *[reply_to(other.prompt, 60)] * others, reply_to(following.prompt, 5)]
+    assert [[t.id for output in each for t in output.tokens] for each in results] == expected
+    assert results[0][-1].finish is FinishReason.STOP
+    assert sum(row.sequence == 0 for row in shard.rows(StepKind.DECODE)) == len(text) + 2
+    assert sum(output.cached for output in results[-1]) == len(request.prompt) + len(text)
+
+
+def test_warm_up_computes_its_prompts_whole_and_caches_none():
+    shard = RecordingShard()
+
+    async def scenario():
+        allocator = Allocator(10**6, prefix_bytes=2**40)
+        async with running(allocator, shard, warm_up_prompts=(30, 30)) as engine:
+            await engine.warm_up()
+
+    simulate(scenario())
+    assert [len(row.tokens) for row in shard.rows(StepKind.PREFILL)][-2:] == [29, 29]
+    assert shard.tokens == 0
+
+
+def test_warm_up_neither_evicts_a_model_nor_waits_for_one():
+    class Full(Allocator):
+        async def grow_evicting(self, demand):
+            evictions.append(demand)
+            return await super().grow_evicting(demand)
+
+    async def scenario():
+        async with running(Full(10**6, taken=10**6), warm_up_prompts=(30,)) as engine:
+            await engine.warm_up()
+
+    evictions = []
+    simulate(scenario())
+    assert not evictions
+
+
+def test_the_blocks_of_a_shared_prefill_stay_until_a_slow_link_has_fetched_them():
+    request, shard = request_of(random.Random(0), 150, 1), ToyShard()
+
+    async def scenario():
+        async with running(None, shard) as engine:
+            async for blocks in engine.prefill(request):
+                await asyncio.sleep(10)
+                assert len(shard.export({block.id: [0] for block in blocks})) == len(blocks)
+            return blocks[-1].stop
+
+    assert simulate(scenario()) == 149

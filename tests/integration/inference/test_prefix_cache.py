@@ -4,17 +4,23 @@ import asyncio
 import gc
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mlx_lm.models.cache import KVCache
 
+from inference.backend.compat import layer_caches as adapter
+from inference.backend.kv_cache import block_pool
+from inference.backend.kv_cache.sequence_caches import SequenceCaches
 from inference.core.concurrency import together
 from inference.core.footprint import PrefixCosts
 from inference.core.request import EngineRequest, SamplingParams
 from inference.core.spec import Shard
-from inference.core.step import EvictBlocks, SaveBlocks
+from inference.core.step import Block, EvictBlocks, Row, SaveBlocks
 from inference.prefix_cache.disk import DiskCache, LayerBlock, decode, encode
 from inference.prefix_cache.index import BlockHasher, PrefixIndex, key_of
 from inference.scheduler.scheduler import SchedulerConfig
@@ -117,6 +123,61 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(backend, make_model, tmp_
         reply, reused = asyncio.run(ask())
         compare(reply, cold, kind)
         assert reused == expected
+
+
+def test_plain_caches_hold_whole_steps_after_a_prefix_hit_and_after_leaving_a_batch(on_mlx):
+    caches = SequenceCaches(lambda: [KVCache()])
+
+    def capacity_after(*rows):
+        (part,) = caches.advance(rows)
+        new = mx.ones((len(rows), 1, len(rows[0].tokens) or 1, 2))
+        keys, _ = part.update_and_fetch(new, new)
+        assert len(rows) > 1 or mx.array_equal(keys, mx.ones((1, 1, part.offset, 2)))
+        return part.keys.shape[2]
+
+    def decode(*sequences):
+        return capacity_after(*(Row(each, caches.length(each)) for each in sequences))
+
+    def check():
+        for sequence, count in enumerate((1, 300, 5)):
+            adapter.set_kv(part := KVCache(), mx.ones((1, 1, 37, 2)), mx.ones((1, 1, 37, 2)), 37)
+            caches.begin(sequence, [part], 37)
+            capacity = capacity_after(Row(sequence, 37, (1,) * count, 1000))
+            assert capacity == (512 if count == 300 else 256)
+        decode(0, 1, 2)
+        assert decode(1) == 512
+        assert decode(0) == 256  # It left the batch when another row did.
+        assert capacity_after(Row(2, caches.length(2), (1,) * 214, 1000)) == 512
+
+    on_mlx(check)
+
+
+def test_a_busy_stage_paces_its_disk_writes(on_mlx, tmp_path, monkeypatch):
+    clock, to_host = SimpleNamespace(now=0.0), block_pool.BlockKV.to_host
+
+    def copy_in_a_second(block_kv):
+        clock.now += 1
+        return to_host(block_kv)
+
+    monkeypatch.setattr(block_pool, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(block_pool.BlockKV, "to_host", copy_in_a_second)
+    disk = DiskCache(tmp_path, 10**9)
+    pool = block_pool.BlockPool(block_pool.BlockCopier([0], [(0, 0)], is_trimmable=True), disk)
+
+    def writes_at(now, *, is_idle=False):
+        clock.now = now
+        writing = pool.offload(is_idle=is_idle)
+        return bool(writing) and writing.result() is None
+
+    def check():
+        (part := KVCache()).update_and_fetch(mx.ones((1, 1, 3, 2)), mx.ones((1, 1, 3, 2)))
+        blocks = tuple(Block(f"a{at}", at, at + 1, is_tip=False) for at in range(3))
+        pool.save(SaveBlocks(0, blocks, 3), [part])
+        assert [now for now in (4, 6, 8, 55, 57, 59) if writes_at(now)] == [6, 57]
+        assert writes_at(60, is_idle=True)
+
+    on_mlx(check)
+    assert disk.names() == {"a0", "a1", "a2"}
 
 
 def test_a_file_serves_only_its_own_block_slot_and_format():
@@ -230,8 +291,6 @@ def test_quantized_kv_is_close_and_same_split_batched_and_cached(
 
 @pytest.mark.parametrize("kv_bits", [None, "8", "4", "turbo3"])
 def test_admission_counts_the_real_size_of_kv(backend, wide, kv_bits, request):
-    import mlx.core as mx
-
     # A small array may otherwise get a freed buffer of up to twice its size.
     limit = mx.set_cache_limit(0)
     request.addfinalizer(lambda: mx.set_cache_limit(limit))
