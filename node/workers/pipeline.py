@@ -158,7 +158,7 @@ class Pipeline:
             self._profile_ttl, request = call.ttl, call.request
             if fraction := self.spec.speculation.sparse_prefill:
                 request = await sparsify_prompt(request, fraction, self._attention_scores)
-            encoder_memory, executor = None, self._host.stages.backend.executor
+            encoder_memory, executor = None, self._stage.executor
             if request.images and (shard := self._stage.shard):
                 encoder_memory = await executor.run(shard.encoder_memory, request.images)
             began = self._clock() if self.usage.requests == 1 else None
@@ -178,7 +178,7 @@ class Pipeline:
         async with self._use():
             if not (task_model := self._stage.task_model):
                 raise pipeline_gone()
-            return await self._host.stages.backend.executor.run(task_model.work, job)
+            return await self._stage.executor.run(task_model.work, job)
 
     async def shrink_prefix_cache(self, request: ShrinkPrefixCache) -> None:
         if request.fraction == 1 and not request.offload:
@@ -236,7 +236,7 @@ class Pipeline:
         """The draft model's attention to each token, by which sparse prefill chooses."""
         if not (shard := self._stage.shard):
             raise pipeline_gone()
-        return await self._host.stages.backend.executor.run(shard.attention, tokens)
+        return await self._stage.executor.run(shard.attention, tokens)
 
     async def _run(self) -> None:
         rpc, spec = self._host.stages.rpc, self.spec
@@ -273,7 +273,7 @@ class Pipeline:
 
         spec, split = self.spec, len(self.spec.stages) > 1
         on_cpu = self._view.own.device.kind == "cpu"
-        executor = self._host.stages.backend.executor
+        executor = self._stage.executor
         lookup = PromptLookupProposer() if spec.speculation.lookup else None
         config = SchedulerConfig.of(
             stages=len(spec.stages),

@@ -144,7 +144,7 @@ class PrefillPipeline:
             supports_batching=False,
             on_cpu=self._view.own.device.kind == "cpu",
         )
-        executor, send = self._stages.backend.executor, head.outbox.put
+        executor, send = head.executor, head.outbox.put
         self._engine = engine = Engine(
             head.shard, executor, config, send, disk_tier=self._decoder_blocks
         )

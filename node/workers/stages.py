@@ -57,6 +57,7 @@ class HeldStage:
         self.task_model: TaskModel | None = None
         self.rank: RankProcess | None = None
         self.offloader: KVOffloader | None = None
+        self.executor = manager.backend.executor.new_queue()  # For every call to the loaded model.
         self.outbox = Mailbox[Packet]()
         self.retains_weights = False
         self._load_requested, self._loaded = asyncio.Event(), asyncio.Event()
@@ -142,8 +143,8 @@ class HeldStage:
             self.shard = await backend.load(folder, shard, self.resident, disk)
             if self._index == 0 and (draft := spec.speculation.model):
                 folder = await registry.whole_folder(draft)
-                await backend.executor.run(self.shard.load_draft, folder, spec.dtype)
-            self.offloader = KVOffloader(self.shard, backend.executor, disk, disk_tiers)
+                await self.executor.run(self.shard.load_draft, folder, spec.dtype)
+            self.offloader = KVOffloader(self.shard, self.executor, disk, disk_tiers)
         else:
             folder = await registry.whole_folder(spec.model)
             await self._manager.limit_memory()
@@ -178,7 +179,7 @@ class HeldStage:
     async def _run_steps(self, shard: StageShard) -> None:
         if self._index > 0:
             async with aclosing(self.inbox()) as inbox:
-                await run_stage(shard, self._manager.backend.executor, inbox, self.outbox.put)
+                await run_stage(shard, self.executor, inbox, self.outbox.put)
         await asyncio.Future()  # The head's shard is run by the Pipeline's engine.
 
     async def _hold_lease(self) -> None:
@@ -198,6 +199,7 @@ class HeldStage:
         """Free the stage's memory. Whatever fails, the lease is released and waiters return."""
         manager, model = self._manager, self.spec.model
         self.outbox.close(reason)
+        self.executor.close()  # So that unloading, on the main queue, follows the last step.
         try:
             for borrower in manager.borrowers_of(self):
                 await borrower.release(keep_weights=False)
