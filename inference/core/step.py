@@ -126,3 +126,4 @@ class Packet:
     hidden: bytes = b""  # The IntermediateTensors of the stage before.
     error: str | None = None  # Set by the stage that failed; later ones only pass it on.
     timings: tuple[Timing, ...] = ()  # One for each stage after the head that has run it.
+    failed_stage: int = 0  # The index of the stage that set `error`.

@@ -92,8 +92,10 @@ async def run_stage(
         started = time.perf_counter()
         done = shard.forward(packet)
         timing = Timing(started - arrived, time.perf_counter() - started)
+        timings = (*packet.timings, timing)
+        failed_stage = len(timings) if done.error and not packet.error else packet.failed_stage
         # The loop wakes to send it, and not first to resolve this job's future.
-        loop.call_soon_threadsafe(send, replace(done, timings=(*packet.timings, timing)))
+        loop.call_soon_threadsafe(send, replace(done, timings=timings, failed_stage=failed_stage))
         return packet.step.kind
 
     async def receive() -> None:

@@ -107,11 +107,16 @@ class Placer:
             serving = self._view.serving(model)
             if serving and serving.phase is Phase.READY and self._satisfies(request, serving.spec):
                 return serving.spec
-            members = set(self._view.nodes)
+            members, workers = set(self._view.nodes), self._view.workers()
             try:
                 return await self._ask_placer(request)
             except Failure as failure:
-                if not _should_retry(failure, attempt, bool(members - self._view.nodes.keys())):
+                if failure.kind is FailureKind.NODE_MISSING and attempt < ATTEMPTS:
+                    # A placer that cannot call this node has not been able to tell it so.
+                    await self._view.membership.refresh()
+                    if self._view.workers() == workers:
+                        raise
+                elif not _should_retry(failure, attempt, bool(members - self._view.nodes.keys())):
                     raise
                 if failure.kind is FailureKind.NODE_LOST:
                     await notice_loss(self._view, members)

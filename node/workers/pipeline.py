@@ -91,6 +91,7 @@ class Pipeline:
         self._clock = asyncio.get_running_loop().time
         self._started, self._turn_ends = self._clock(), math.inf
         self._is_reading_weights = True
+        self._failed_node: str | None = None  # Where a step first failed, as the ring reported it.
         self._ready, self._retiring = asyncio.Event(), asyncio.Event()
         self._life = Lifetime(
             lambda: race(self._run(), self._until_stage_ends(), self._retire()), self._clean_up
@@ -269,6 +270,8 @@ class Pipeline:
         async def receive_from_ring() -> None:
             async with aclosing(self._stage.inbox()) as inbox:
                 async for packet in inbox:
+                    if packet.error and not self._failed_node:
+                        self._failed_node = spec.nodes[packet.failed_stage % len(spec.nodes)]
                     engine.receive(packet)
 
         spec, split = self.spec, len(self.spec.stages) > 1
@@ -308,7 +311,8 @@ class Pipeline:
             except Failure as failure:  # A step's error goes round the ring as MLX's own words.
                 is_internal = failure.kind is FailureKind.INTERNAL
                 kind = native_error_kind(failure.message) if is_internal else None
-                raise replace(failure, kind=kind or failure.kind) from None
+                failure = replace(failure, kind=kind or failure.kind)
+                raise self._blaming(self._failed_node or self.spec.head, failure) from None
         if self.phase is Phase.LOADING:
             self._enter(Phase.READY)
         self._turn_ends = self._clock() + turn_seconds(self._clock() - self._started)

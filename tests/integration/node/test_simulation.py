@@ -9,6 +9,7 @@ from inference.core.failures import Failure
 from node.base.tasks import SingleFlight
 from scripts.chaos.seeds import outcomes
 from scripts.chaos.simulation.fakes import MB, reply_to
+from scripts.chaos.simulation.injector import GPU_TIMEOUT
 from scripts.chaos.simulation.scenario import run_seed
 from scripts.chaos.simulation.world import simulate
 
@@ -40,6 +41,29 @@ def test_a_caller_does_not_join_shared_work_that_has_finished():
         return await flight.run("key", count), await first
 
     assert simulate(scenario) == (1, 0)
+
+
+@pytest.mark.parametrize("unable", [0, 1, 2])
+def test_a_node_whose_first_step_fails_is_planned_around(unable):
+    async def scenario(world):
+        nodes = [world.start(BUDGET) for _ in range(3)]
+        nodes[unable].backend.step_error = GPU_TIMEOUT
+        await asyncio.sleep(1)
+        return (await nodes[0].placer.pipeline("x", min_nodes=3)).nodes
+
+    assert set(simulate(scenario)) == {"n0", "n1", "n2"} - {f"n{unable}"}
+
+
+@pytest.mark.parametrize("model", "xyz")  # So that the other node places at least one.
+def test_a_node_serves_alone_as_soon_as_its_placer_cannot_call_it(model):
+    async def scenario(world):
+        large, small = world.start(2 * BUDGET), world.start(BUDGET)
+        await asyncio.sleep(1.5)
+        world.cut({"n1"}, {"n0"})
+        await small.view.until(lambda: small.view.has_lost("n0"))
+        return await large.generate(model, (1,), 3)
+
+    assert simulate(scenario) == reply_to((1,), 3)
 
 
 async def start_reply(world, count):
