@@ -241,6 +241,8 @@ class Scheduler:
         config, start = self.config, sequence.num_scheduled
         if not self.lone_sequence:
             chunk = equal_time_chunk(config.chunk, 0, start, self.prefill_costs)
+            # A chunk shorter than a step's overhead would save the others little time.
+            chunk = max(chunk, min(config.chunk, self.prefill_costs.step_overhead))
         elif config.stages > 1:
             first, end = sequence.num_cached, sequence.prefill_end
             usual = self._unshared_chunk(end - first)

@@ -273,7 +273,7 @@ class ModelShard:
             try:
                 with self._failing_launched_steps():
                     self._runner.apply(operation)
-            except Exception:  # Whichever sequence needed it will fail, and no other.
+            except Exception:  # The next step of the sequence that needed it will fail.
                 log.exception("A cache operation failed")
         self._runner.free(step.free)
         for sequence in step.free:

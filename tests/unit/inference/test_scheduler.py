@@ -66,6 +66,14 @@ def test_costlier_steps_get_longer_chunks(overhead, chunk):
     assert len(scheduler.schedule().rows[0].tokens) == chunk
 
 
+@pytest.mark.parametrize(("overhead", "chunk"), [(32, 128), (256, 256), (2600, 512)])
+def test_a_shared_pipelines_chunks_shrink_only_as_far_as_a_steps_overhead(overhead, chunk):
+    lengths, costs = [(50_000, 1)] * 2, PrefillCosts(overhead, 5000)
+    scheduler, sequences = scheduler_with(SchedulerConfig(), *lengths, costs=costs)
+    sequences[0].skip_cached(40_000)
+    assert len(scheduler.schedule().rows[0].tokens) == chunk
+
+
 @pytest.mark.parametrize(("is_exact", "rows"), [(True, [4, 4]), (False, [1] * 8)])
 def test_short_prompts_share_a_step_only_where_that_is_exact(is_exact, rows):
     config, costs = SchedulerConfig(lone_chunk_size=512), PrefillCosts(32, 1000, is_exact)
