@@ -84,3 +84,21 @@ def test_a_loads_progress_rises_through_downloading_and_reading():
     seen += map(progress, (0, 50, 100))
     assert [each.fraction for each in seen] == [0, 0.45, 0.9, 0.9, 0.95, 1]
     assert seen[4].seconds_left is None  # The 30 s of downloading say nothing of it.
+
+
+def test_one_list_is_enough_to_learn_about_a_few_models(monkeypatch):
+    monkeypatch.setattr(listing, "WAIT_SECONDS", 0.01)
+
+    async def scenario():
+        holder, few = Holder(), MODELS[:20]
+        view = SimpleNamespace(nodes={"a": holder}, placements=list)
+        rpc = SimpleNamespace(call=holder.call, serve=lambda method, handler: None)
+        models = ModelListing(SimpleNamespace(view=view, rpc=rpc), None, None, None, None)
+        await models.previews(few)
+        await asyncio.sleep(0.1)  # The node is busy until well after the list.
+        assert holder.building == set(few)
+        holder.may_build.set()
+        await asyncio.wait([task for task, _ in models._lookups.values()])
+        assert all(preview.error for preview in (await models.previews(few)).values())
+
+    asyncio.run(asyncio.wait_for(scenario(), 20))
