@@ -9,7 +9,7 @@ from inference.core.jobs import JobResult
 
 T = TypeVar("T", bound=Sequence[object])
 
-JOB_SECONDS = 0.1  # A chat on the same node waits for up to two jobs between its steps.
+JOB_SECONDS = 0.1  # Other requests to the same model wait behind whole jobs.
 MIN_BATCH_TOKENS = 512  # As in a prefill step. With fewer, reading the weights dominates.
 MAX_ROWS = 512
 
