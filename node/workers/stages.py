@@ -323,7 +323,9 @@ class StageManager:
             if old.life.reason and (old.spec.is_prefill_only or not spec.is_prefill_only):
                 await old.release(keep_weights=True)
                 same = (old.spec.fingerprint, old.spec.dtype) == (spec.fingerprint, spec.dtype)
-                if same and not (spec.group or spec.is_prefill_only):
+                # Weights that the stage does not need are held until it loads, maybe for minutes.
+                fits = old.weights <= request.size
+                if same and fits and not (spec.group or spec.is_prefill_only):
                     resident, old.resident = old.resident, resident
                 await old.release(keep_weights=False)
         await self._grant(request)

@@ -16,7 +16,8 @@ from scripts.chaos.simulation.world import simulate
 BUDGET = 500 * MB  # A model takes two nodes.
 
 
-@pytest.mark.parametrize("seed", range(5))
+# In the last, a model that was whole on a node moves to a smaller stage there.
+@pytest.mark.parametrize("seed", [*range(5), 50039])
 def test_random_faults_satisfy_the_oracle(seed):
     violation = run_seed(seed).violation
     assert not violation, f"See why with: python -m scripts.chaos.seeds --replay {seed}"
