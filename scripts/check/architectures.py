@@ -42,7 +42,7 @@ from inference.core.step import is_batched_prefill
 from inference.scheduler.scheduler import SchedulerConfig
 from inference.spec_decode.draft_length import DraftLengthPolicy
 from inference.spec_decode.proposers import DraftRequest
-from scripts.dev.local_ring import local_ring
+from scripts.dev.local_ring import LocalRing, local_ring
 
 # These cannot be split: each loops over its layers, or uses early layers' outputs until the end.
 RUN_WHOLE = frozenset(
@@ -179,11 +179,9 @@ async def check(
             ):
                 raise Mismatch(f"draft tokens were not both accepted and rejected, cut at {split}")
             alone = await ring.reply(requests[0])
-            with patch.object(ring.shards[0], "begin", wraps=ring.shards[0].begin) as begin:
-                beside = await together(*map(ring.reply, requests))
-            is_batched = any(is_batched_prefill(call.args[0].rows) for call in begin.mock_calls)
-            if ring.shards[0].prefill_costs.supports_batching and not (is_batched or brief):
-                raise Mismatch(f"no prompts were prefilled together, cut at {split}")
+            if ring.shards[0].prefill_costs.supports_batching and not brief:
+                await _check_batched_prefill(ring, requests[3:5], expected[3:5], f"cut at {split}")
+            beside = await together(*map(ring.reply, requests))
             if ring.engine.stats().cached_tokens < len(requests[0].prompt) - 1:
                 raise Mismatch(f"no prefix was reused, cut at {split}")
         compare(drafted, expected[1], f"with draft tokens, cut at {split}")
@@ -197,6 +195,18 @@ async def check(
         head.supports_speculation,
         head.prefill_costs.supports_batching,
     )
+
+
+async def _check_batched_prefill(
+    ring: LocalRing, requests: list[EngineRequest], expected: list[list[OutputToken]], where: str
+) -> None:
+    """Send short prompts to an idle ring, which must prefill them in one step."""
+    with patch.object(ring.shards[0], "begin", wraps=ring.shards[0].begin) as begin:
+        replies = await together(*map(ring.reply, requests))
+    if not any(is_batched_prefill(call.args[0].rows) for call in begin.mock_calls):
+        raise Mismatch(f"no prompts were prefilled together, {where}")
+    for got, wanted in zip(replies, expected, strict=True):
+        compare(got, wanted, f"after a batched prefill, {where}")
 
 
 def check_one(named: tuple[str, Config], every_cut: bool) -> Outcome | str:
