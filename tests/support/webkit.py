@@ -112,6 +112,7 @@ class Locator:
         return self.evaluate("element => element.innerHTML")
 
     def fill(self, text):
+        Expectation(self).to_be_visible()
         self.evaluate("(element, text) => { element.focus(); element.value = text }", text)
 
     def select_option(self, value):
@@ -237,8 +238,12 @@ class Page(Locator):
         self._call("/actions", {"actions": [{"type": device, "id": device, "actions": actions}]})
 
     def _type(self, keys):
-        moves = ((move, KEYS.get(key, key)) for key in keys for move in ("keyDown", "keyUp"))
-        self.perform("key", [{"type": move, "value": value} for move, value in moves])
+        for key in keys:
+            if key.isascii():
+                value = KEYS.get(key, key)
+                self.perform("key", [{"type": t, "value": value} for t in ("keyDown", "keyUp")])
+            else:  # The screen's keyboard layout has no such key.
+                self._execute("document.execCommand('insertText', false, arguments[0])", key)
 
 
 def _request(details):

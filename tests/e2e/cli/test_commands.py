@@ -57,7 +57,9 @@ def test_a_node_is_found_by_url_or_port_without_its_home(two_nodes, tmp_path):
 def test_load_models_and_unload(two_nodes, home):
     loaded = command("load", "long", "--min-nodes", 2, "--pin", home=home).stdout
     assert "long is ready, pinned" in loaded and "first " in loaded and "[red]" in loaded
-    (row,) = (r for r in command("models", home=home).stdout.splitlines() if r.startswith("long"))
+    lines = command("models", home=home).stdout.splitlines()
+    row, files = (line for line in lines if line.startswith("long"))
+    assert "whole" in files and "in a --model-dir" in files
     assert "100,000" in row and "ready, pinned" in row and "first" in row
     assert "on 2 of the 3 nodes" in command("load", "long", "--min-nodes", 3, home=home).stderr
     changed = report("load", "long", "--no-pin", "--ttl", 900, home=home)
