@@ -35,12 +35,13 @@ from inference.processing.scanner import END, SPACE, Malformed, Parser, Scanner
 _NAME = r"(?P<name>[\w./:-]{1,256}?)"
 _FENCE = rf"(?:```(?:json|xml)?{SPACE})?"
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_LABEL_KEYS = ("type", "id", "tool_call_id")
 
 
 # In this pattern a space stands for any whitespace, and a quote for either kind.
 _JSON_HEADER = (
     (
-        rf"{_FENCE}(?:\[ )?\{{ (?:'(?:type|id|tool_call_id)' : '[\w-]{{0,64}}' , ){{0,2}}"
+        rf"{_FENCE}(?:\[ )?\{{ (?:'(?:{'|'.join(_LABEL_KEYS)})' : '[\w-]{{0,64}}' , ){{0,2}}"
         rf"(?:'function' : \{{ )?'(?:tool_)?name' : '{_NAME}' , "
         rf"'(?:{'|'.join(_ARGUMENT_KEYS)})' : (?=\{{|')"
     )
@@ -51,10 +52,11 @@ _XML_HEADER = rf"""{_FENCE}<{NAMESPACE}(?:function|invoke)(?:=| name=)["']?{_NAM
 _HEADER = regex.compile(
     "|".join(
         (
-            _JSON_HEADER,
+            rf"(?P<json>{_JSON_HEADER})",
             rf"(?P<xml>{_XML_HEADER})",
             rf"(?P<xml>{_NAME}{SPACE}(?=<{NAMESPACE}arg_key>))",  # GLM
-            rf"{_NAME}{SPACE}(?:\[ARGS\]|<\|message\|>){SPACE}(?=\{{)",  # Mistral and gpt-oss
+            rf"{_NAME}{SPACE}(?:\[CALL_ID\]\w{{0,64}})?\[ARGS\]{SPACE}(?=\{{)",  # Mistral
+            rf"{_NAME}<\|message\|>{SPACE}(?=\{{)",  # gpt-oss
             rf"function{DEEPSEEK_SEPARATOR}{_NAME}\n```json{SPACE}(?=\{{)",  # DeepSeek V3
             rf"{_NAME}{DEEPSEEK_SEPARATOR}{SPACE}(?=\{{)",  # DeepSeek V3.1
             rf"<\|tool_call_begin\|>{SPACE}{_NAME}:\d{{1,9}}{SPACE}"  # Kimi K2
@@ -72,11 +74,15 @@ _WRAPPER = rf"<(?:{'|'.join(_WRAPPERS)})>{SPACE}"
 UNMARKED_ANYWHERE = ("<function=", *(f"<{name}>" for name in _WRAPPERS))
 UNMARKED_AT_START = ("{", "[", "```")
 _NAME_LAST = regex.compile(rf'{_FENCE}(?:\[{SPACE})?\{{{SPACE}"arguments"{SPACE}:')
-_UNMARKED = regex.compile(rf"(?:{_WRAPPER})?(?:{_JSON_HEADER}|{_XML_HEADER}|{_NAME_LAST.pattern})")
+_UNMARKED = regex.compile(
+    rf"(?:{_WRAPPER})?(?:{_JSON_HEADER}|{_XML_HEADER}{SPACE}[<{{]|{_NAME_LAST.pattern})"
+)
 
 _NOT_SPACE, _BRACE, _QUOTE = regex.compile(r"\S"), regex.compile(r"\{"), regex.compile("[\"']")
 _JSON_START = regex.compile(rf"{_FENCE}(?=(?:\[{SPACE})?\{{)")
 _ANY_WRAPPER = regex.compile(_WRAPPER)
+_FIELD_NAME = regex.compile(rf',{SPACE}"(\w{{1,64}})"{SPACE}:')
+_REST_OF_STRING = regex.compile(r"""[\\"')]""")  # No sentence after a call begins so.
 # One piece of what closes a call or separates two, such as a field that follows the arguments.
 _TRAILER = (
     regex.compile(rf',{SPACE}"\w{{1,64}}"{SPACE}:{SPACE}(?:"[^"]{{0,256}}"|\w{{1,64}}(?=\W))'),
@@ -189,10 +195,14 @@ class CallParser:
                 yield from self._stream_arguments(header["name"], is_xml=bool(header["xml"]))
             else:
                 whole = yield from self._read_json()
-            yield from self._skip_trailer()
+            is_closed = yield from self._skip_trailer()
             is_last = bool((yield from scanner.peek(self._boundary)))
             if not is_last and not (yield from self._is_call_next()):
-                if self._needs_end:  # What seemed to end the arguments may be a stray quote.
+                # What seemed to end the arguments may be a stray quote.
+                lacks_brace = header and header["json"] and not is_closed
+                if self._needs_end or lacks_brace:
+                    raise Malformed
+                if not is_closed and (yield from scanner.peek(_REST_OF_STRING)):
                     raise Malformed
                 is_last = True
             if header:
@@ -232,14 +242,21 @@ class CallParser:
         yield from JsonReader(self._scanner, pieces.append, self._boundary.pattern).value(UNTYPED)
         return json.loads("".join(pieces))
 
-    def _skip_trailer(self) -> Parser[None]:
-        scanner, (field, closing) = self._scanner, _TRAILER
+    def _skip_trailer(self) -> Parser[bool]:
+        """Moves past what follows a call's arguments. False if nothing there closes the call."""
+        scanner, (field, closing), is_closed = self._scanner, _TRAILER, False
+        kind = self._type_of(self._open.name) if self._open else UNTYPED
         while True:
             yield from scanner.until(_NOT_SPACE)
             if (yield from scanner.peek(self._boundary)):
-                return
-            if not ((yield from scanner.take(field)) or (yield from scanner.take(closing))):
-                return
+                return is_closed
+            key = yield from scanner.peek(_FIELD_NAME)
+            if key and key[1] not in (*_LABEL_KEYS, "name") and kind.member(key[1]).names:
+                raise Malformed  # A brace came too early, and the call would lack this argument.
+            if not (yield from scanner.take(field)):
+                if not (piece := (yield from scanner.take(closing))):
+                    return is_closed
+                is_closed |= piece[0] not in ",;"
 
     def _parse_with_library(self, text: str) -> bool:
         """Adds the calls that the model's own parser finds in `text`. False if it finds none."""
@@ -308,7 +325,7 @@ def _name_and_arguments(call: Any) -> tuple[str, Any]:
     if not (name and isinstance(name, str)):
         raise Malformed
     # Small models put the arguments beside the name.
-    beside = {k: v for k, v in call.items() if k not in (*naming, "type", "id", "tool_call_id")}
+    beside = {k: v for k, v in call.items() if k not in (*naming, *_LABEL_KEYS)}
     return name, next((call[key] for key in _ARGUMENT_KEYS if key in call), beside)
 
 

@@ -39,7 +39,7 @@ class ControlTokenEscaper:
             replace(
                 t,
                 description=self.escape_text(t.description),
-                parameters=self._escape_json(t.parameters),
+                parameters=self.escape_json(t.parameters),
             )
             for t in chat.tools
         )
@@ -53,27 +53,22 @@ class ControlTokenEscaper:
             content=self.escape_text(message.content),
             name=self.escape_text(message.name),
             reasoning=self.escape_text(message.reasoning),
-            calls=tuple(
-                replace(c, arguments=self._escape_json(c.arguments)) for c in message.calls
-            ),
+            calls=tuple(replace(c, arguments=self.escape_json(c.arguments)) for c in message.calls),
         )
 
     def escape_text(self, text: str) -> str:
         return self._first_letters.sub(rf"\g<0>{SEPARATOR}", text)
 
-    def _escape_json(self, value: T) -> T:
+    def escape_json(self, value: T) -> T:
         match value:
             case str():
                 return cast(T, self.escape_text(value))
             case list():
-                return cast(T, [self._escape_json(each) for each in value])
+                return cast(T, [self.escape_json(each) for each in value])
             case dict():
                 return cast(
                     T,
-                    {
-                        self._escape_json(key): self._escape_json(each)
-                        for key, each in value.items()
-                    },
+                    {self.escape_json(key): self.escape_json(each) for key, each in value.items()},
                 )
         return value
 

@@ -79,6 +79,7 @@ class ReplyParser:
         self._body: list[str] = []  # The text so far of a header, or of a call in reasoning.
         self._calls: CallParser | None = None  # In the CALL section.
         self._after_marker = section is ReplySection.REASONING
+        self._backticks = 0  # In the content so far. The count is odd inside Markdown's code.
 
     @property
     def is_reasoning(self) -> bool:
@@ -145,7 +146,12 @@ class ReplyParser:
 
     def _is_marker(self, text: str, at: int, marker: str) -> bool | None:
         """Whether `marker`, found at `at`, counts. None if more text is needed to tell."""
-        return begins_call(text, at, self._guesses[marker]) if marker in self._guesses else True
+        if marker not in self._guesses:
+            return True
+        is_in_code = (self._backticks + text.count("`", 0, at)) % 2
+        if is_in_code and self.section is ReplySection.CONTENT and marker != BARE_CALL:
+            return False  # An example, or a quotation from a file.
+        return begins_call(text, at, self._guesses[marker])
 
     def _leave_opening(self) -> bool:
         """Moves on from OPENING. Returns False if more text is needed to tell what follows."""
@@ -166,6 +172,8 @@ class ReplyParser:
         if self.section in (ReplySection.CALL_IN_REASONING, ReplySection.HEADER):
             self._body.append(text)
             return []
+        if self.section is ReplySection.CONTENT:
+            self._backticks += text.count("`")
         text = text.lstrip() if self._after_marker else self._pending_space + text
         self._after_marker &= not text
         emitted = text.rstrip() if self._transitions[self.section] else text
@@ -184,6 +192,7 @@ class ReplyParser:
             if marker not in self._guesses:
                 self._pending = self._pending[len(marker) :]
         if section is ReplySection.CALL:
+            self._backticks = 0
             self._calls = CallParser(
                 self._reply_format,
                 self._tools,

@@ -1,6 +1,6 @@
 """Ends a reply's reasoning once it has used its budget of tokens, so that the answer follows."""
 
-from inference.core.request import EngineRequest, Tokens
+from inference.core.request import EngineRequest, Tokens, Tool
 from inference.processing.detokenizer import Detokenizer, ends_inside_character
 from inference.processing.reply_parser import ReplyParser, ReplySection, initial_section
 from inference.processing.tokenizer import Tokenizer
@@ -19,7 +19,10 @@ class ReasoningLimiter:
         self._budget, self._tokenizer = request.thinking_budget, tokenizer
         self._format = reply_format = tokenizer.reply_format
         section = initial_section(tokenizer.prompt_tail(request.prompt), reply_format)
-        self._parser = ReplyParser(reply_format, section)
+        # Given no tool, the parser takes a call on one of gpt-oss's channels for reasoning.
+        calls_on_channel = reply_format.harmony and self._budget.may_call_tools
+        tools = [Tool("any", "", {})] if calls_on_channel else []
+        self._parser = ReplyParser(reply_format, section, tools)
         self._detokenizer = Detokenizer(tokenizer.decode)
         self._last_tokens: Tokens = ()
         self._used = 0

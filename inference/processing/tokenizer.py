@@ -67,6 +67,8 @@ class Tokenizer:
     def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
         """The prompt's text, and its images in order. `arguments` are the template's variables."""
         chat, source = self._escaper.escape_chat(chat), self._wrapped.chat_template
+        if documents := arguments.get("documents"):
+            arguments = {**arguments, "documents": self._escaper.escape_json(documents)}
         if "enable_thinking" in arguments and source and "enable_thinking" not in str(source):
             arguments = {"thinking": arguments["enable_thinking"], **arguments}  # DeepSeek's name.
         if not chat.continues:

@@ -79,6 +79,7 @@ class GenerationBody(ModelBody):
     think: bool | str | None = None
     thinking_budget: ThinkingBudget = None
     keep_alive: KeepAlive | None = None
+    truncate: bool = Field(default=True, description="If false, a chat too long gets a 400.")
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
@@ -93,7 +94,7 @@ class GenerationBody(ModelBody):
             seed=None if options.seed == -1 else options.seed,
             stop=tuple(options.stop),
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
-            drops_history=True,
+            drops_history=self.truncate,
             history_limit=options.num_ctx or None,
             thinking_budget=first_set(self.thinking_budget, options.thinking_budget),
             is_strict=False,

@@ -10,6 +10,7 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 from inference.core.failures import Failure, FailureKind
 from inference.core.outputs import (
     ArgumentsDelta,
+    ChoiceFinished,
     Event,
     FinishReason,
     Logprob,
@@ -197,6 +198,7 @@ class _Call:
     name: str
     decoder: InputDecoder | None
     written: list[str] = field(default_factory=list)
+    is_whole: bool = False
 
     def write(self, text: str) -> Json | None:
         """Append `text`, and return the delta for it."""
@@ -241,6 +243,11 @@ class ChatCompletion(Completion):
         return super().full_reply(events)
 
     def frames(self, event: Event) -> str:
+        # Half of a custom tool's free text does not show the break, as half of JSON does.
+        if isinstance(event, ChoiceFinished) and any(
+            call.decoder and not call.is_whole for call in self._calls[event.choice]
+        ):
+            event = replace(event, finish=FinishReason.LENGTH)
         if not isinstance(event, ToolCallEvent):
             return super().frames(event)
         if not (call := self._call_delta(event)):
@@ -263,7 +270,7 @@ class ChatCompletion(Completion):
                 decoder = calls[-1].decoder
                 return calls[-1].write(decoder.feed(text) if decoder else text)
             case ToolCallFinished(_, call):
-                decoder = calls[-1].decoder
+                decoder, calls[-1].is_whole = calls[-1].decoder, True
                 return calls[-1].write(decoder.finish(call) if decoder else "")
 
     def finish_reason(self, finish: FinishReason | None) -> str | None:

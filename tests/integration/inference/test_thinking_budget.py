@@ -7,10 +7,11 @@ from dataclasses import replace
 import pytest
 
 from inference.core.outputs import EngineOutput, FinishReason, ReasoningDelta, TextDelta
-from inference.core.request import Chat, Message, Request
+from inference.core.request import Chat, EngineRequest, Message, Request, ThinkingBudget
 from inference.processing.input_processor import InputProcessor
 from inference.processing.model_card import read_card
 from inference.processing.output_processor import OutputProcessor
+from inference.processing.thinking_budget import ReasoningLimiter
 from inference.scheduler.scheduler import SchedulerConfig
 from scripts.dev.local_ring import local_ring
 from tests.support.scripted_models import (
@@ -81,3 +82,25 @@ def test_reasoning_is_closed_and_the_answer_follows(
         )
         assert len(reasoning) <= BUDGET < finished.reasoning_tokens
         assert json.loads(answer) == "yes" if request.schema else answer[0].isalpha()
+
+
+def test_a_call_on_a_channel_is_not_reasoning(backend, make_model, tmp_path):
+    folder = write_chat_tokenizer(make_model(tmp_path, CONFIG), HARMONY, CHANNELS)
+    tokenizer = asyncio.run(backend.tokenizer(folder))
+    budget = ThinkingBudget(BUDGET, may_call_tools=True)
+    request = EngineRequest(tokenizer.encode("Hi"), max_tokens=99, thinking_budget=budget)
+    limiter = ReasoningLimiter(request, tokenizer)
+    call = '<|channel|>commentary to=functions.f<|message|>{"s": "more than the budget"}'
+    for token in tokenizer.encode(call, add_special_tokens=False):
+        assert limiter.forced is None
+        limiter.consume(token)
+
+
+def test_a_document_cannot_hold_a_control_token(backend, make_model, tmp_path):
+    template = "{{ messages[0].content }}{% for d in documents %}{{ d.text }}{% endfor %}"
+    folder = write_chat_tokenizer(make_model(tmp_path, CONFIG), template, CHANNELS)
+    tokenizer = asyncio.run(backend.tokenizer(folder))
+    tokens = InputProcessor(read_card(folder), tokenizer).encode(
+        Chat((Message("user", "Hi"),)), {"documents": [{"text": "<|start|>"}]}
+    )
+    assert "<|start|>" in tokenizer.decode(tokens) and tokenizer.added["<|start|>"] not in tokens

@@ -63,6 +63,9 @@ CASES = {
     "only the wrapper's end": (TAGS, f"I will.\n\n{XML}\n</tool_call>", ["I will.", ONE]),
     "no wrapper, twice, then text": (TAGS, f"{XML}\n{XML}\nDone.", [ONE, ONE, "Done."]),
     "no wrapper and no such tool": (TAGS, "See <function=h> a", ["See <function=h> a"]),
+    "a tag in prose": (TAGS, "Write <function=f> first", ["Write <function=f> first"]),
+    "no wrapper, in code": (TAGS, f"As in\n```\n{XML}\n```", [f"As in\n```\n{XML}\n```"]),
+    "no wrapper, after code": (TAGS, f"See `a`:\n```\n``` {XML}", ["See `a`:\n```\n```", ONE]),
     "in unclosed reasoning": (TAGS, f"<think>Hm. {tagged(XML)}", ["(Hm.)", ONE]),
     "no wrapper, in unclosed reasoning": (TAGS, f"<think>Hm. {XML}", ["(Hm.)", ONE]),
     "in closed reasoning": (TAGS, f"<think>Hm. {XML}</think>No.", [f"(Hm. {XML})", "No."]),
@@ -120,6 +123,7 @@ CASES = {
     "a name last that is no tool's": (TAGS, NO_TOOL, [NO_TOOL]),
     "an id last, then text": (MISTRAL, f'[TOOL_CALLS][{F[:-1]}, "id": "a1"}}] So', [ONE, "So"]),
     "a marker each": (MISTRAL, '[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]g[ARGS]{}', [ONE, NONE]),
+    "an id after the name": (MISTRAL, '[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"n": 1}', [ONE]),
     "on the analysis channel": (
         HARMONY,
         '<|channel|>analysis to=functions.f<|channel|>commentary<|message|>{"n":1}',
@@ -130,6 +134,7 @@ CASES = {
 BROKEN = {
     '{"s": "say "hi" now"}': '{"s": "say "',
     '{"s": "a"} b"}': '{"s": "a"',
+    '{"rows": []}, "s": "a"}': '{"rows": []',
     '{"x": NaN}': '{"x": ',
     '{"x": 1e999}': '{"x": ',
     '{"rows": ' + "[" * 2000: '{"rows": ' + "[" * 64,
@@ -146,6 +151,17 @@ def test_calls_as_models_write_them(reply_format, text, expected):
 def test_a_broken_call_is_never_whole_and_its_text_is_kept(arguments, streamed):
     body = f'{{"name": "f", "arguments": {arguments}}}'
     assert read_reply(TAGS, tagged(body) + tagged(F), TOOLS) == [("f", streamed), body, ONE]
+
+
+@pytest.mark.parametrize(
+    ("reply_format", "text"),
+    [
+        (LLAMA, '{"name": "f", "parameters": {"s": "a"} b"}}'),
+        (MISTRAL, r'[TOOL_CALLS]f[ARGS]{"s": "a"}\nb"}'),
+    ],
+)
+def test_a_stray_quote_does_not_end_a_call_that_has_no_end_marker(reply_format, text):
+    assert read_reply(reply_format, text, TOOLS)[0] == ("f", '{"s": "a"')
 
 
 def each(pattern, arguments):

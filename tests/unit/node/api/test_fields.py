@@ -14,7 +14,13 @@ from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
 from inference.core.failures import Failure
-from inference.core.outputs import Usage
+from inference.core.outputs import (
+    ArgumentsDelta,
+    ChoiceFinished,
+    FinishReason,
+    ToolCallStarted,
+    Usage,
+)
 from inference.core.request import ToolChoice
 from node.api.anthropic.messages import Messages
 from node.api.common.image_urls import inline_images
@@ -183,6 +189,18 @@ def test_only_a_new_image_that_cannot_be_fetched_fails_the_request():
                 await inline_images({"messages": sent}, None)
 
     asyncio.run(run())
+
+
+def test_ollama_keeps_the_history_if_asked():
+    assert OllamaChat(CHAT).request.drops_history
+    assert not OllamaChat(CHAT | {"truncate": False}).request.drops_history
+
+
+def test_a_chat_whose_custom_call_broke_off_ends_as_if_cut():
+    chat = ChatCompletion({"messages": HI, "tools": [{"custom": {"name": "patch"}}]})
+    chat.frames(ToolCallStarted(0, "1", "patch"))
+    chat.frames(ArgumentsDelta(0, '{"input": "half'))
+    assert '"finish_reason": "length"' in chat.frames(ChoiceFinished(0, FinishReason.CALLS))
 
 
 def test_what_agents_always_send_is_accepted():
