@@ -94,13 +94,3 @@ def test_a_call_on_a_channel_is_not_reasoning(backend, make_model, tmp_path):
     for token in tokenizer.encode(call, add_special_tokens=False):
         assert limiter.forced is None
         limiter.consume(token)
-
-
-def test_a_document_cannot_hold_a_control_token(backend, make_model, tmp_path):
-    template = "{{ messages[0].content }}{% for d in documents %}{{ d.text }}{% endfor %}"
-    folder = write_chat_tokenizer(make_model(tmp_path, CONFIG), template, CHANNELS)
-    tokenizer = asyncio.run(backend.tokenizer(folder))
-    tokens = InputProcessor(read_card(folder), tokenizer).encode(
-        Chat((Message("user", "Hi"),)), {"documents": [{"text": "<|start|>"}]}
-    )
-    assert "<|start|>" in tokenizer.decode(tokens) and tokenizer.added["<|start|>"] not in tokens

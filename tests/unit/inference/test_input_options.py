@@ -48,6 +48,17 @@ def test_a_name_reaches_the_prompt_once(processor_of):
     assert prompt_of(native, chat) == "[Ada]Hi[bot]Yo"
 
 
+def test_a_document_that_spells_a_control_token_stays_text(processor_of):
+    processor = processor_of(
+        ["<|start|>"], "{{ messages[0].content }}{% for d in documents %}{{ d.text }}{% endfor %}"
+    )
+    tokens = processor.encode(
+        Chat((Message("user", "Hi"),)), {"documents": [{"text": "<|start|>"}]}
+    )
+    assert processor.tokenizer.decode(tokens) == "Hi<|start|>"
+    assert processor.tokenizer.added["<|start|>"] not in tokens
+
+
 def test_results_without_ids_are_matched_by_name():
     calling = Message("assistant", "", calls=(ToolCall("1", "f", {}), ToolCall("2", "g", {})))
     results = [Message("tool", name.upper(), name=name) for name in "gf"]
