@@ -38,13 +38,13 @@ MODELS = {
     # Each has 41 MB of weights, so MEMORY holds only one at a time.
     "large-1": _LARGE,
     "large-2": _LARGE,
-    # Its KV takes 33 kB a token, so MEMORY holds under 2,500.
-    "wide": _TINY | {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 256},
 }
 
 
-def write_models(folder: Path) -> None:
-    for seed, (name, config) in enumerate(MODELS.items()):
+def write_models(folder: Path, nodes: int) -> None:
+    # A node's share of MEMORY holds one of its two layers, and that layer's KV for 3,500 tokens.
+    wide = _TINY | {"num_key_value_heads": 4, "head_dim": 640 // nodes}
+    for seed, (name, config) in enumerate((MODELS | {"wide": wide}).items()):
         write_tokenizer(write_weights(folder / name, config, seed=seed), 512)
     # Other words too, so that one revision's tokenizer with the other's weights would show.
     words = folder / "other" / "tokenizer.json"
@@ -62,7 +62,7 @@ class Cluster:
         # How often each node has gone down or come back. An odd count means that it is down.
         self.transitions = [0] * count
         self.revision = "model"  # The model whose files the folder of "model" has.
-        write_models(folder / "originals")
+        write_models(folder / "originals", count)
         shutil.copytree(folder / "originals", folder / "models")
         key = new_key()
         for index in range(count):

@@ -22,7 +22,10 @@ STREAMS_PER_NODE = 2
 SLOW_SECONDS, STOPPED_SECONDS, RUNNING_SECONDS = 5, 0.4, 0.1  # A slow node's duty cycle.
 REJOIN_SECONDS = 4  # A node takes up a new key within two of its polls.
 TURNS = 3  # Requests by each client of the two large models.
-CROWD, OVERTAKEN = 5, 20  # A reply was preempted if it paused while another got this many pieces.
+# Batched replies of "wide" lease 1,000 tokens each at first, and 1,600 at this length. So two or
+# three start together, and those do not all fit to the end.
+CROWD, CROWD_TOKENS = 3, 560
+OVERTAKEN = 20  # A reply was preempted if it paused while another got this many pieces.
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Trial:
         self._cluster, self._count, self.clients = cluster, len(cluster.nodes), Clients(cluster)
         self._rng, self._pauses = random.Random(0), defaultdict[str, list[float]](list)
         self._turns = [request(f"large-{1 + n // 2}", n, "turn", 4) for n in range(4)]
-        self._crowd = [request("wide", n, f"{n}", 340) for n in range(CROWD)]
+        self._crowd = [request("wide", n, f"{n}", CROWD_TOKENS) for n in range(CROWD)]
         self._fetched, self._copies = request("other", 0, "fetch", 20), 0
         bodies = *self._turns, *self._crowd, self._fetched
         self._texts = {json.dumps(body): self.clients.reply(0, body) for body in bodies}
@@ -169,6 +172,7 @@ class Trial:
     @contextmanager
     def _memory_pressure(self, index: int) -> Iterator[None]:
         """Start replies that each fit, and that outgrow the memory together."""
+        self._cluster.ask(index, "/v1/cluster/load", {"model": "wide", "replicas": 1})
         with ThreadPoolExecutor(CROWD) as pool:
             replies = list(pool.map(self._check, range(index, index + CROWD), self._crowd))
         gaps = (gap for arrivals in replies for gap in pairwise(arrivals))
