@@ -157,12 +157,15 @@ class PrefillCosts:
 
     @classmethod
     def of(
-        cls, layers: Sequence[LayerSize], device_kind: str, *, supports_batching: bool
+        cls, profile: "ModelProfile", device_kind: str, *, supports_batching: bool
     ) -> "PrefillCosts":
         """A token uses only some experts, but a chunk reads them all, so their steps cost more."""
         overhead, parity = _PREFILL_FACTORS[device_kind]
-        weights = sum(layer.weights for layer in layers)
-        active = max(1, weights - sum(layer.inactive for layer in layers))
+        layers = profile.layers
+        weights, inactive = sum(s.weights for s in layers), sum(s.inactive for s in layers)
+        if profile.why_whole:  # Its weights are not told apart by layer.
+            weights, inactive = profile.head_weights, profile.head_inactive
+        active = max(1, weights - inactive)
         growing = sum(layer.cache_per_token - layer.window_per_token for layer in layers)
         attention_parity = parity * active / growing if growing else math.inf
         return cls(overhead * weights // active, attention_parity, supports_batching)

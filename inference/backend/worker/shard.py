@@ -92,7 +92,7 @@ class ModelShard:
         self.supports_batching = layer_range.is_head and capabilities.supports_batching
         self.supports_speculation = layer_range.is_head and capabilities.supports_speculation
         self.prefill_costs = PrefillCosts.of(
-            capabilities.profile.layers,
+            capabilities.profile,
             device_kind(),
             supports_batching=self.supports_batching and capabilities.supports_batched_prefill,
         )

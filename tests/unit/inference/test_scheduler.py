@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inference.core.footprint import PrefillCosts
+from inference.core.footprint import LayerSize, ModelProfile, PrefillCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest
 from inference.core.step import StepKind
@@ -49,6 +49,13 @@ def test_chunks_of_a_prompt_follow_each_other_round_the_ring():
 def prefills(scheduler):
     steps = (step for step in steps_one_by_one(scheduler) if step.kind is StepKind.PREFILL)
     return [[range(row.start, row.start + len(row.tokens)) for row in step.rows] for step in steps]
+
+
+def test_a_model_that_cannot_be_split_has_the_same_prefill_costs():
+    split = ModelProfile((LayerSize(4000, 2, inactive=3000),) * 2, 0, cuts=(1,))
+    whole = ModelProfile((LayerSize(0, 4),), 8000, (), why_whole="It loops.", head_inactive=6000)
+    for profile in (split, whole):
+        assert PrefillCosts.of(profile, "metal", supports_batching=False) == PrefillCosts(128, 250)
 
 
 def test_a_split_models_chunks_take_equal_time():
