@@ -22,7 +22,7 @@ from node.placement.policy.shared_prefill import (
 MB = 10**6
 LAYERS = (LayerSize(25 * MB, 2048, plain_per_token=2048),) * 16
 PROFILE = ModelProfile(LAYERS, 25 * MB, tuple(range(1, 16)))
-COSTS = PrefillCosts.of(LAYERS, "cpu", supports_batching=False)
+COSTS = PrefillCosts.of(PROFILE, "cpu", supports_batching=False)
 CONFIG = SchedulerConfig.of(stages=1, devices=1, supports_batching=False, on_cpu=True)
 DECODER = PrefillNode("a", 1e11, 4000 * MB, lender="copy")
 HELPER = PrefillNode("b", 1e11, 4000 * MB, 1e9)
