@@ -18,7 +18,7 @@ def stop(
     interface: Interface = None,
     api_key: ApiKey = None,
 ) -> None:
-    """Stop this machine's node, once its requests have finished."""
+    """Stop this machine's node. Its requests get 30 s to finish."""
     from node.base.home import running_nodes
 
     def is_running() -> bool:

@@ -8,6 +8,11 @@ MAX_QUOTED = 120  # Characters of a line.
 _STRING_OR_COMMENT = re.compile(r"""("(?:[^"\\]|\\.)*"|'[^']*')|#.*""")
 _BARE_VALUE = re.compile(r"""=\s*([^\s"'\[{=][^}\]=]*?)\s*(?=,\s*\S+\s*=|[}\]]|$)""")
 _TOML_VALUE = re.compile(r"true|false|[+-]?(inf|nan|(0|[1-9][\d_]*)(\.\d+)?([eE][+-]?\d+)?)")
+# A key that was put in the file by mistake: after a name that says so, or known by its form.
+_SECRET = re.compile(
+    r"""(?ix) ((?:token|key|secret|password) ["']? \s* [=:] \s* ["'\u2018-\u201f]?)
+    (?!\d{1,6}\b) [^\s"'\u2018-\u201f]+ | \bhf_[a-z\d]{20,} | \b[\da-f]{48}\b"""
+)
 _BOOLEANS = {"true": "true", "yes": "true", "on": "true", "false": "false", "no": "false"}
 
 
@@ -19,7 +24,8 @@ def quoted_line(text: str, number: int) -> str:
 
 
 def line_at(text: str, number: int) -> str:
-    return "".join(text.split("\n")[number - 1 : number])
+    """Line `number` of `text` without any key, since messages reach logs, peers and clients."""
+    return _SECRET.sub(r"\1<hidden>", "".join(text.split("\n")[number - 1 : number]))
 
 
 def syntax_cause(line: str) -> str | None:

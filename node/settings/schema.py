@@ -62,6 +62,8 @@ def _storable(value: Any) -> Any:
 
 
 def _replica_count(value: object) -> object:
+    if isinstance(value, str) and value.strip().isdecimal():
+        value = int(value)
     if value == "auto" or (type(value) is int and 1 <= value <= MAX_REPLICAS):
         return value
     raise ValueError(f'write a number from 1 to {MAX_REPLICAS}, or "auto"')
