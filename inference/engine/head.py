@@ -257,7 +257,8 @@ class Engine:
     async def _record_deferred(self) -> None:
         deferred, self._deferred = self._deferred, None
         if deferred:
-            await deferred.next_running
+            # Its `finish` and later steps are queued behind it, so stopping must not cancel it.
+            await asyncio.shield(deferred.next_running)
             await self._record(deferred.returned, deferred.reading)
 
     async def _record(self, returned: _ReturnedStep, reading: Awaitable[StepResult]) -> None:

@@ -18,7 +18,7 @@ from inference.scheduler.scheduler import SchedulerConfig
 from inference.scheduler.sequence import Sequence
 from inference.spec_decode.proposers import PromptLookupProposer
 from scripts.chaos.simulation.clock import FakeTimeLoop
-from scripts.chaos.simulation.fakes import ToyBackend, ToyShard, reply_to
+from scripts.chaos.simulation.fakes import JOB_SECONDS, ToyBackend, ToyShard, reply_to
 
 FAILING_TOKEN = 255
 
@@ -287,3 +287,27 @@ def test_the_blocks_of_a_shared_prefill_stay_until_a_slow_link_has_fetched_them(
             return blocks[-1].stop
 
     assert simulate(scenario()) == 149
+
+
+@pytest.mark.parametrize("jobs", range(20, 26))
+def test_a_stopped_engine_finishes_no_step_that_it_has_not_begun(jobs):
+    class Shard(RecordingShard):
+        def finish(self, packet):
+            finished.append(packet.step)
+            super().finish(packet)
+
+    async def scenario():
+        backend = ToyBackend()
+        backend.slowdown = 0.01  # Only quick steps are queued ahead.
+        engine = Engine(shard, backend, SchedulerConfig())
+        replying = asyncio.create_task(reply(engine, EngineRequest((1, 2, 3), 500)))
+        loop = asyncio.create_task(engine.run())
+        while backend.jobs_done < jobs:
+            await asyncio.sleep(JOB_SECONDS * backend.slowdown / 4)
+        loop.cancel()
+        await asyncio.sleep(1)
+        replying.cancel()
+
+    shard, finished = Shard(), []
+    simulate(scenario())
+    assert finished == shard.steps[: len(finished)] != []
