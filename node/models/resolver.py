@@ -47,7 +47,7 @@ class ModelResolver:
         )
 
     def _look_up(self, name: str | None) -> tuple[str, Defaults]:
-        found = self._find(name)
+        found = self.find(name)
         settings = self._settings.of(found.model)
         if not found.profile:
             return found.model, settings
@@ -62,7 +62,7 @@ class ModelResolver:
             FailureKind.MODEL_NOT_FOUND, with_settings_problem(message, self._view), "model"
         )
 
-    def _find(self, name: str | None) -> Named:
+    def find(self, name: str | None) -> Named:
         """Resolve `name`. The default is the alias `default`, a --model, or the one loaded."""
         aliases = self._settings.all.aliases
         loaded = sorted({placement.spec.model for placement in self._view.placements()})

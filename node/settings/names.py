@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -32,11 +32,20 @@ class Named:
     model: str
     profile: str | None = None
 
+    @property
+    def name(self) -> str:
+        return f"{self.model}:{self.profile}" if self.profile else self.model
+
 
 def match_ignoring_case(name: str, known: Iterable[str]) -> str | None:
     """The member of `known` that equals `name` in any letter case. An exact match wins."""
     matches = [each for each in known if each.casefold() == name.casefold()]
     return name if name in matches else next(iter(matches), None)
+
+
+def without_latest(name: str) -> str:
+    """`name` without the tag that Ollama's clients add."""
+    return re.sub(r"(?i):latest$", "", name)
 
 
 def without_hub_url(name: str) -> str:
@@ -72,26 +81,39 @@ class Names:
             cycle = " -> ".join(repr(each) for each in (*visited, name))
             raise Failure(FailureKind.INVALID, f"The aliases go in a circle: {cycle}.", "model")
         visited = (*visited, name)
-        name = re.sub(r"(?i):latest$", "", name)
+        name = without_latest(name)
         stem, colon, profile = name.rpartition(":")
         parses = [Named(name), Named(stem, profile)] if colon else [Named(name)]
         parses += [Named(bare, r.profile) for r in parses if (bare := _unprefixed(r.model))]
         for parse in parses:
             if model := match_ignoring_case(parse.model, self.ids):
                 return Named(model, parse.profile)
-            if target := self._alias(parse.model):
-                return self._follow(target, parse.profile, visited)
+            if (alias := self.alias_named(parse.model)) and self.aliases[alias]:
+                return self._follow(self.aliases[alias], parse.profile, visited)
         # No id or alias matched, so fall back on the name without its prefix and profile.
         shortest = parses[-1]
         if (target := self._fallback(shortest.model)) and target not in visited:
             return self._follow(target, shortest.profile, visited)
         return shortest if "/" in shortest.model else parses[bool(colon)]
 
-    def _alias(self, name: str) -> str | None:
-        alias = match_ignoring_case(name, self.aliases) or match_ignoring_case(
+    def alias_named(self, name: str) -> str | None:
+        """The alias that `name` spells, in any letter case and with or without `:latest`."""
+        name = without_latest(name)
+        return match_ignoring_case(name, self.aliases) or match_ignoring_case(
             f"{name}:latest", self.aliases
         )
-        return self.aliases[alias] if alias else None
+
+    def dependents(self, name: str) -> list[str]:
+        """The aliases that lead to `name`, which is a model's id or another alias."""
+        others = {alias: target for alias, target in self.aliases.items() if alias != name}
+        remaining, found = replace(self, aliases=others), []
+        for alias, target in others.items():
+            with suppress(Failure):  # A cycle of aliases leads nowhere.
+                named = self.find(target)
+                is_to_model = name not in self.aliases and named.model.casefold() == name.casefold()
+                if is_to_model or named != remaining.find(target):
+                    found.append(alias)
+        return found
 
     def _fallback(self, name: str) -> str | None:
         """The target of the longest matching wildcard alias, or the default for a hosted name."""

@@ -16,7 +16,7 @@ from node.cluster.messages import Phase, PipelineStatus
 from node.models.states import NodeDisks
 from node.placement.policy.report import as_json
 from node.serving.services import Services
-from node.settings.names import match_ignoring_case
+from node.settings.names import Names, match_ignoring_case, without_latest
 from node.settings.schema import ReplicaCount
 
 routes = web.RouteTableDef()
@@ -139,18 +139,20 @@ async def remove(request: web.Request) -> web.Response:
 
 @routes.delete("/api/delete")
 async def delete(request: web.Request) -> web.Response:
-    """Ollama's delete: of an alias, such as /api/copy makes, or else of a model that has none."""
+    """Ollama's delete: of an alias, such as /api/copy makes, or a model, if no alias needs it."""
     body, services = ModelBody.parse(await read_json(request)), request.app[SERVICES]
     # Not resolved, since a name such as `gpt-4` would delete the default model.
-    name, aliases = (body.model or "").removesuffix(":latest"), services.settings.all.aliases
-    if alias := match_ignoring_case(name, aliases):
-        await services.settings.patch({"aliases": {alias: None}})
-        return web.Response()
-    model = match_ignoring_case(name, services.registry.ids()) or name
-    if copies := [alias for alias, target in aliases.items() if target == model]:
-        message = f"model: {copies[0]!r} is an alias of {model!r}, and needs its files. Delete it."
+    name = without_latest(body.model or "")
+    names = Names([*services.registry.ids()], services.settings.all.aliases)
+    alias = names.alias_named(name)
+    name = alias or match_ignoring_case(name, names.ids) or name
+    if dependents := names.dependents(name):
+        message = f"model: {dependents[0]!r} is an alias of {name!r}. Delete that first."
         raise Failure(FailureKind.INVALID, message, "model")
-    await _remove(services, model)
+    if alias:
+        await services.settings.patch({"aliases": {alias: None}})
+    else:
+        await _remove(services, name)
     return web.Response()
 
 
@@ -162,11 +164,12 @@ async def copy_model(request: web.Request) -> web.Response:
     model, ids = services.resolver.resolve(body.source), services.registry.ids()
     if model not in ids:
         raise services.registry.not_found(model)
-    alias = body.destination.removesuffix(":latest")
+    alias = without_latest(body.destination)
     if not alias or "*" in alias or match_ignoring_case(alias, ids):
         message = "destination: must be a new name, without a `*`."
         raise Failure(FailureKind.INVALID, message, "destination")
-    await services.settings.patch({"aliases": {alias: model}})
+    alias = Names([*ids], services.settings.all.aliases).alias_named(alias) or alias
+    await services.settings.patch({"aliases": {alias: services.resolver.find(body.source).name}})
     return web.Response()
 
 

@@ -76,3 +76,13 @@ def test_a_catch_all_alias_leaves_models_and_repos_alone():
     names = Names(["tiny", "long"], {"*": "tiny"})
     found = [names.find(name).model for name in ("whatever", "long", "org/name")]
     assert found == ["tiny", "long", "org/name"]
+
+
+def test_the_aliases_that_need_a_model_or_another_alias():
+    aliases = {"a": "TINY", "b": "tiny:fast", "c": "B:latest", "d": "long", "x": "y", "y": "x"}
+    names = Names(["tiny", "long"], aliases)
+    assert names.dependents("tiny") == ["a", "b", "c"]
+    assert names.dependents("b") == ["c"]
+    assert names.dependents("c") == names.dependents("x") == []
+    assert names.alias_named("C:LATEST") == "c"
+    assert (names.find("c").name, names.find("a").name) == ("tiny:fast", "tiny")
