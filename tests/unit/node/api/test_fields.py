@@ -118,6 +118,7 @@ USED = """
     request.previous_response_id messages:system.clear_at *allowed_tools.tools
     tool_choice:allowed_tools content:reasoning_text
 """
+# Each kind of block or tool is spelled out, so that one that an SDK adds has to be classed.
 REFUSED = """
     request.audio request.modalities request.moderation request.web_search_options request.best_of
     request.background request.context_management request.conversation request.prompt
@@ -125,7 +126,29 @@ REFUSED = """
     request.width request.height request.steps options.mirostat options.tfs_z options.typical_p
     messages:assistant.audio prompt_cache_options.prewarm citations.enabled edits:compact_*
     compaction:* mcp_servers:* thread:continue resumption:enabled.token source:file source:url
-    tool_choice:* tools:* input:* content:* output:* input:configuration_update.tools
+    input:configuration_update.tools content:advisor_tool_result
+    content:bash_code_execution_tool_result content:browser_state content:code_execution_tool_result
+    content:compaction content:container_upload content:fallback content:file content:input_audio
+    content:input_video_reference content:mcp_tool_listing content:mcp_tool_result
+    content:mcp_tool_use content:server_tool_use content:text_editor_code_execution_tool_result
+    content:tool_addition content:tool_reference content:tool_removal
+    content:tool_search_tool_result content:web_fetch_tool_result content:web_search_tool_result
+    input:apply_patch_call input:apply_patch_call_output input:clock_call input:clock_call_output
+    input:code_interpreter_call input:compaction input:compaction_trigger input:computer_call
+    input:computer_call_output input:file_search_call input:image_generation_call
+    input:local_shell_call input:local_shell_call_output input:mcp_approval_request
+    input:mcp_approval_response input:mcp_call input:mcp_list_tools input:program
+    input:program_output input:reasoning_deadline input:shell_call input:shell_call_output
+    input:tool_search_call input:video_metadata_call input:video_metadata_call_output
+    input:video_read_call input:video_read_call_output input:web_search_call output:input_audio
+    tool_choice:apply_patch tool_choice:file_search tool_choice:mcp
+    tool_choice:programmatic_tool_calling tool_choice:shell tools:apply_patch tools:bash_20241022
+    tools:bash_20250124 tools:browser_toolset_20260801 tools:code_interpreter tools:computer
+    tools:computer_20241022 tools:computer_20250124 tools:computer_20251124
+    tools:computer_toolset_20260801 tools:computer_use_preview tools:file_search tools:mcp
+    tools:memory_20250818 tools:programmatic_tool_calling tools:shell tools:text_editor_20241022
+    tools:text_editor_20250124 tools:text_editor_20250429 tools:text_editor_20250728
+    tools:video_read
 """
 
 
@@ -154,7 +177,7 @@ def test_every_field_of_the_sdks_is_used_refused_or_harmless(kind, base, parse):
         if (verdict == "ignored" and not (is_harmless(name) or matches(name, USED)))
         or (verdict == "refused" and not matches(name, REFUSED))
     }
-    assert not unclassed
+    assert not unclassed, "Support each of these, or list it in HARMLESS or REFUSED."
 
 
 PDF = {"type": "document", "source": {"type": "base64", "data": "JVBERi0="}}
