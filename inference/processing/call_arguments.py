@@ -239,11 +239,15 @@ class XmlReader:
         self._scanner, self._write = scanner, write
         following = rf"<{NAMESPACE}(?:parameter[= ]|arg_key>)|{FUNCTION_END}|{call_end}"
         closed = rf"{_VALUE_END}(?={SPACE}(?:{following}))"
-        self._closed = regex.compile(closed)
-        # Qwen's values are on lines of their own, and it sometimes leaves out the closing tag.
+        repeated = rf"(?:{_VALUE_END}{SPACE}){{0,3}}{closed}"
+        self._closed, self._repeated = regex.compile(closed), regex.compile(repeated)
+        next_call = rf"(?:{call_end}){SPACE}<function="
+        # Qwen's values are on lines of their own. It sometimes repeats the closing tag, or leaves
+        # it out, and the function's too. One tag at the end of a value's last line is its text.
         self._padded_end = regex.compile(
-            rf"\n?{closed}|\n(?=<parameter=(?P<next>[\w.-]{{1,256}})>)"
+            rf"\n{repeated}|(?:{_VALUE_END})?{closed}|\n(?=<parameter=(?P<next>[\w.-]{{1,256}})>)"
             rf"|\n(?=</function>{SPACE}(?:{call_end}))"
+            rf"|\n?(?=(?:{call_end}){SPACE}{next_call})|\n(?=(?:{call_end}){SPACE}{END})"
         )
 
     def members(self, kind: ValueType) -> Parser[None]:
@@ -267,7 +271,7 @@ class XmlReader:
                 self._write(label)
                 yield from JsonReader(scanner, self._write, _VALUE_END).value(member)
                 yield from scanner.until(_NOT_SPACE)
-                yield from scanner.take(self._closed)
+                yield from scanner.take(self._repeated)
             else:
                 pieces: list[str] = []
                 yield from self._text(pieces.append, is_padded, kind, seen)

@@ -77,12 +77,21 @@ _NAME_LAST = regex.compile(rf'{_FENCE}(?:\[{SPACE})?\{{{SPACE}"arguments"{SPACE}
 _UNMARKED = regex.compile(
     rf"(?:{_WRAPPER})?(?:{_JSON_HEADER}|{_XML_HEADER}{SPACE}[<{{]|{_NAME_LAST.pattern})"
 )
+# What follows a start marker that a sentence only mentions. A tool's `name` there begins a call.
+_WORD = r"\w[\w-]{0,63}"
+_PROSE = (
+    regex.compile(rf"""{SPACE}(?:[.,;:!?)*]|`[^`]|["']\W|</|{_WORD} {_WORD}[\s.,])"""),
+    regex.compile(
+        rf"{SPACE}(?P<name>{_WORD})(?:[.,;:!?]\s|[\u3002\uff0c]|\s{{1,64}}[^\s{{\[<]| </)"
+    ),
+)
 
 _NOT_SPACE, _BRACE, _QUOTE = regex.compile(r"\S"), regex.compile(r"\{"), regex.compile("[\"']")
 _JSON_START = regex.compile(rf"{_FENCE}(?=(?:\[{SPACE})?\{{)")
 _ANY_WRAPPER = regex.compile(_WRAPPER)
 _FIELD_NAME = regex.compile(rf',{SPACE}"(\w{{1,64}})"{SPACE}:')
 _REST_OF_STRING = regex.compile(r"""[\\"')]""")  # No sentence after a call begins so.
+_LAST_QUOTE = rf'"{SPACE}(?:[\]}}]|{_FIELD_NAME.pattern})'  # As ends a string among arguments.
 # One piece of what closes a call or separates two, such as a field that follows the arguments.
 _TRAILER = (
     regex.compile(rf',{SPACE}"\w{{1,64}}"{SPACE}:{SPACE}(?:"[^"]{{0,256}}"|\w{{1,64}}(?=\W))'),
@@ -117,6 +126,14 @@ def begins_call(text: str, at: int, names: Sequence[str]) -> bool | None:
     if found and found.partial:
         return None
     return bool(found and (not found["name"] or found["name"].removeprefix("functions.") in names))
+
+
+def follows_marker_as_call(text: str, at: int, names: Sequence[str]) -> bool | None:
+    """False if the start marker that ends at `at` is part of a sentence. None if not yet known."""
+    for pattern in _PROSE:
+        if found := pattern.match(text, at, partial=True):
+            return None if found.partial else found.groupdict().get("name") in names
+    return True
 
 
 class CallParser:
@@ -204,6 +221,8 @@ class CallParser:
                     raise Malformed
                 if not is_closed and (yield from scanner.peek(_REST_OF_STRING)):
                     raise Malformed
+                if header and not (header["json"] or header["xml"]):
+                    yield from self._check_last_string()
                 is_last = True
             if header:
                 self._close_call()
@@ -212,6 +231,19 @@ class CallParser:
             self._take_source()
             if is_last:
                 return
+
+    def _check_last_string(self) -> Parser[None]:
+        """Raises Malformed if the text that follows reads as the rest of the last string.
+
+        Mistral's arguments have nothing after them, so a stray `"}` looks like their end.
+        """
+        if not "".join(self._arguments).rstrip("]}").endswith('"'):
+            return
+        passed: list[str] = []
+        stop = regex.compile(f"(?P<quote>{_LAST_QUOTE})|{self._boundary.pattern}")
+        if (yield from self._scanner.until(stop, passed.append))["quote"]:
+            raise Malformed
+        self._scanner.put_back("".join(passed))
 
     def _is_call_next(self) -> Parser[bool]:
         if (yield from self._scanner.peek(_JSON_START if self._needs_end else _NAME_LAST)):

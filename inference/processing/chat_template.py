@@ -19,6 +19,7 @@ from inference.processing.reply_format import ReplyFormat, tool_definition
 
 _TOOL = Tool("probe_tool", "probe-purpose", {"properties": {"key": {"type": "string"}}})
 _SYSTEM, _USER = Message("system", "probe-system"), Message("user", "probe-user")
+_DOCUMENT = "probe-document"
 _NEAREST_EFFORT = {"minimal": "low", "medium": "high", "xhigh": "high", "max": "high"}
 
 
@@ -54,6 +55,14 @@ class ChatTemplate:
 
     def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
         """The prompt's text, and its images in order. `arguments` are the template's variables."""
+        if documents := arguments.get("documents"):
+            probing = {**arguments, "documents": _as_probe(documents)}
+            if _DOCUMENT not in self._render_chat(chat, probing)[0]:
+                message = "documents: this model's chat template omits them. Put them in a message."
+                raise Failure(FailureKind.INVALID, message, "documents")
+        return self._render_chat(chat, arguments)
+
+    def _render_chat(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
         arguments = self._with_supported_effort(arguments)
         arguments = {**arguments, "add_generation_prompt": chat.opens_reply}
         # Tool calls, and then tool definitions too, fall back to plain text.
@@ -214,3 +223,12 @@ class ChatTemplate:
         expected = [call.arguments["key"] for call in calls] + [each.content for each in results]
         # A template that expects a JSON string prints a dict in Python's syntax, which is wrong.
         return all(each in text for each in expected) and str(calls[0].arguments) not in text
+
+
+def _as_probe(documents: Any) -> Any:
+    """`documents` with each string replaced by one that can be found in a prompt."""
+    if isinstance(documents, dict):
+        return {key: _as_probe(value) for key, value in documents.items()}
+    if isinstance(documents, list | tuple):
+        return [_as_probe(each) for each in documents]
+    return _DOCUMENT if isinstance(documents, str) else documents

@@ -13,6 +13,7 @@ from inference.processing.call_parser import (
     CallPart,
     CallStart,
     begins_call,
+    follows_marker_as_call,
 )
 from inference.processing.detokenizer import partial_match_start
 from inference.processing.reply_format import BARE_CALL, ReplyFormat
@@ -147,7 +148,10 @@ class ReplyParser:
     def _is_marker(self, text: str, at: int, marker: str) -> bool | None:
         """Whether `marker`, found at `at`, counts. None if more text is needed to tell."""
         if marker not in self._guesses:
-            return True
+            if marker != self._reply_format.call_start or self.is_reasoning:
+                return True
+            names = [tool.name for tool in self._tools]
+            return follows_marker_as_call(text, at + len(marker), names)
         is_in_code = (self._backticks + text.count("`", 0, at)) % 2
         if is_in_code and self.section is ReplySection.CONTENT and marker != BARE_CALL:
             return False  # An example, or a quotation from a file.

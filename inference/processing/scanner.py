@@ -37,6 +37,10 @@ class Scanner:
     def unread(self) -> str:
         return self._text[self._at :]
 
+    def put_back(self, text: str) -> None:
+        """Moves the cursor back over `text`, which is what it has just passed."""
+        self._text, self._at = text + self.unread, 0
+
     def peek(self, pattern: Pattern[str]) -> Parser[Match[str] | None]:
         """The match of `pattern` at the cursor, if any. The cursor stays."""
         while True:

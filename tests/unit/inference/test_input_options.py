@@ -59,6 +59,13 @@ def test_a_document_that_spells_a_control_token_stays_text(processor_of):
     assert processor.tokenizer.added["<|start|>"] not in tokens
 
 
+@pytest.mark.parametrize("template", [TAGGED, "{% for d in documents %}[{{ d.body }}]{% endfor %}"])
+def test_documents_that_the_template_omits_are_refused(processor_of, template):
+    chat, arguments = Chat((Message("user", "Hi"),)), {"documents": [{"text": "a"}]}
+    with pytest.raises(Failure, match=r"^documents: "):
+        prompt_of(processor_of(template=template), chat, template_arguments=arguments)
+
+
 def test_results_without_ids_are_matched_by_name():
     calling = Message("assistant", "", calls=(ToolCall("1", "f", {}), ToolCall("2", "g", {})))
     results = [Message("tool", name.upper(), name=name) for name in "gf"]

@@ -1,11 +1,13 @@
 """Tool calls: the ways in which models write them, and their arguments as they stream."""
 
 import json
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mlx_lm.tool_parsers import glm47
 
 from inference.core.request import Tool
 from inference.processing.call_parser import CallArguments
@@ -31,12 +33,14 @@ TAGS, HARMONY, DEEPSEEK = ReplyFormat(), ReplyFormat().as_harmony(), ReplyFormat
 LLAMA = ReplyFormat(call_start=BARE_CALL, call_end="", ignored_markers=("<|python_tag|>",))
 GRANITE = ReplyFormat(call_start=GRANITE_CALLS, call_end="")
 MISTRAL = ReplyFormat(call_start="[TOOL_CALLS]", call_end="")
+GLM = replace(TAGS, parse=glm47.parse_tool_call)
 KIMI = ReplyFormat(call_start="<|tool_calls_section_begin|>", call_end="<|tool_calls_section_end|>")
 GEMMA = ReplyFormat(call_start="<|tool_call>", call_end="<tool_call|>")
 
 F = '{"name": "f", "arguments": {"n": 1}}'
 XML = "<function=f>\n<parameter=n>\n1\n</parameter>\n</function>"
 NO_TOOL = '{"arguments": {}, "name": "h"} and so on'
+PROSE = "The <tool_call> tag wraps it: `<tool_call>`, or <tool_call> and </tool_call>. <tool_call>"
 ONE, NONE = ("f", {"n": 1}), ("g", {})
 
 
@@ -64,6 +68,15 @@ CASES = {
     "no wrapper, twice, then text": (TAGS, f"{XML}\n{XML}\nDone.", [ONE, ONE, "Done."]),
     "no wrapper and no such tool": (TAGS, "See <function=h> a", ["See <function=h> a"]),
     "a tag in prose": (TAGS, "Write <function=f> first", ["Write <function=f> first"]),
+    "the marker in prose": (TAGS, PROSE, [PROSE]),
+    "the marker in GLM's prose": (GLM, PROSE, [PROSE]),
+    "the marker first": (GLM, "<tool_call> f is a call.", ["<tool_call> f is a call."]),
+    "the marker, then a call": (
+        TAGS,
+        f"A <tool_call> tag: {tagged(F)}",
+        ["A <tool_call> tag:", ONE],
+    ),
+    "GLM's plain calls": (GLM, f"So {tagged('g')}{tagged('f n=1')}", ["So", NONE, ONE]),
     "no wrapper, in code": (TAGS, f"As in\n```\n{XML}\n```", [f"As in\n```\n{XML}\n```"]),
     "no wrapper, after code": (TAGS, f"See `a`:\n```\n``` {XML}", ["See `a`:\n```\n```", ONE]),
     "in unclosed reasoning": (TAGS, f"<think>Hm. {tagged(XML)}", ["(Hm.)", ONE]),
@@ -113,6 +126,17 @@ CASES = {
         tagged("<function=f>\n<parameter=s>\na\n<parameter=n>\n1\n</function>"),
         f(s="a", n=1),
     ),
+    "XML closed twice": (
+        TAGS,
+        with_xml(s="a\n</parameter>", n="1\n</parameter>", rows="[]\n</parameter>"),
+        f(s="a", n=1, rows=[]),
+    ),
+    "XML ending in its tag": (TAGS, with_xml(s="<a></parameter>"), f(s="<a></parameter>")),
+    "XML value and function left open": (
+        TAGS,
+        tagged("<function=f>\n<parameter=s>\na") * 2,
+        f(s="a") * 2,
+    ),
     "XML function left open": (TAGS, tagged(XML.removesuffix("</function>")), [ONE]),
     "JSON in a function tag": (LLAMA, '<function=f>{"n": 1}</function>', [ONE]),
     "semicolons": (LLAMA, f"<|python_tag|>{F}; {F}", [ONE, ONE]),
@@ -123,6 +147,7 @@ CASES = {
     "a name last that is no tool's": (TAGS, NO_TOOL, [NO_TOOL]),
     "an id last, then text": (MISTRAL, f'[TOOL_CALLS][{F[:-1]}, "id": "a1"}}] So', [ONE, "So"]),
     "a marker each": (MISTRAL, '[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]g[ARGS]{}', [ONE, NONE]),
+    "text after a string": (MISTRAL, '[TOOL_CALLS]f[ARGS]{"s": "a"} So "b"', [*f(s="a"), 'So "b"']),
     "an id after the name": (MISTRAL, '[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"n": 1}', [ONE]),
     "on the analysis channel": (
         HARMONY,
@@ -158,6 +183,8 @@ def test_a_broken_call_is_never_whole_and_its_text_is_kept(arguments, streamed):
     [
         (LLAMA, '{"name": "f", "parameters": {"s": "a"} b"}}'),
         (MISTRAL, r'[TOOL_CALLS]f[ARGS]{"s": "a"}\nb"}'),
+        (MISTRAL, '[TOOL_CALLS]f[ARGS]{"s": "a"} b"}'),
+        (MISTRAL, '[TOOL_CALLS]f[ARGS]{"s": "a"}else b", "n": 1}'),
     ],
 )
 def test_a_stray_quote_does_not_end_a_call_that_has_no_end_marker(reply_format, text):
