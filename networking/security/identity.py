@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 OPEN_KEY = "open"  # The public cluster key of --open, which then needs no code path of its own.
 # The name in every node's certificate: addresses change, and the signature proves membership.
 TLS_NAME = "ringlet"
+HTTP_TLS_NAME = "ringlet-http"
 _AUTHORITY_NAME = "ringlet cluster"
 
 
@@ -54,13 +55,13 @@ class Identity:
 
     def credentials(self) -> Credentials:
         """A fresh key and certificate, signed by the CA that is derived from the cluster key."""
-        return self._issue("authority")
+        return self._issue("authority", TLS_NAME)
 
     def http_credentials(self) -> Credentials:
         """The same for the HTTP API. They have a CA of their own, so they admit no peer."""
-        return self._issue("http authority")
+        return self._issue("http authority", HTTP_TLS_NAME)
 
-    def _issue(self, purpose: str) -> Credentials:
+    def _issue(self, purpose: str, name: str) -> Credentials:
         # A 248-bit number is always below the curve's order, so it is a valid private key.
         scalar = int.from_bytes(self._derive(purpose)[:31]) + 1
         authority = ec.derive_private_key(scalar, ec.SECP256R1())
@@ -70,7 +71,7 @@ class Identity:
                 _AUTHORITY_NAME, authority, authority, x509.BasicConstraints(True, 0)
             ),
             _sign_certificate(
-                TLS_NAME, own, authority, x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)])
+                name, own, authority, x509.SubjectAlternativeName([x509.DNSName(name)])
             ),
             own.private_bytes(
                 serialization.Encoding.PEM,

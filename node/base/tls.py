@@ -1,6 +1,6 @@
 """TLS for the HTTP API: by the cluster key for our own commands, and by --tls-cert for others.
 
-A command asks for the server name TLS_NAME, and so gets the cluster's certificate from any node.
+A command asks for the server name HTTP_TLS_NAME, and so gets the cluster's certificate.
 """
 
 import logging
@@ -17,14 +17,14 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from networking.security.identity import TLS_NAME, Identity
+from networking.security.identity import HTTP_TLS_NAME, TLS_NAME, Identity
 from node.base.config import TlsFiles, UsageError
 
 log = logging.getLogger(__name__)
 
 
 def cluster_client_context(identity: Identity) -> ssl.SSLContext:
-    """A context that trusts only the nodes that hold the cluster key. Ask it for TLS_NAME."""
+    """A context that trusts only the holders of the cluster key. Ask it for HTTP_TLS_NAME."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=identity.http_credentials().authority.decode())
     return context
@@ -119,10 +119,10 @@ class ServerTls:
                     self.user_certificate = load_certificate(self._files)
                 except UsageError as error:  # A renewal may have replaced only one file so far.
                     log.warning("Keeping the certificate in use: %s", error)
-            if not self.user_certificate:
-                return self._cluster_context
-            self.user_certificate.context.sni_callback = self._choose_certificate
-            return self.user_certificate.context
+            user = self.user_certificate
+            context = user.context if user else self._cluster_context
+            context.sni_callback = self._choose_certificate
+            return context
 
     def _take_key(self, key: str) -> None:
         try:
@@ -134,9 +134,12 @@ class ServerTls:
 
     def _choose_certificate(
         self, connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object
-    ) -> None:
-        if name == TLS_NAME:
+    ) -> int | None:
+        if name == TLS_NAME:  # A peer at the wrong port, which a certificate would mislead.
+            return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
+        if name == HTTP_TLS_NAME:
             connection.context = self._cluster_context
+        return None
 
     def _version_of_files(self) -> object:
         with suppress(OSError):

@@ -102,12 +102,12 @@ def _channels(url: str, home: Path | None, allowed: list[Security]) -> Iterator[
             yield Channel(host, port, ssl.create_default_context(), host)
         elif key := home and stored_key(home):
             # Slow to import, and a node on loopback usually needs neither.
-            from networking.security.identity import TLS_NAME, Identity
+            from networking.security.identity import HTTP_TLS_NAME, Identity
             from node.base.tls import cluster_client_context
 
             identity = Identity(key)
             context = cluster_client_context(identity)
-            yield Channel(host, port, context, TLS_NAME, key, identity.api_key)
+            yield Channel(host, port, context, HTTP_TLS_NAME, key, identity.api_key)
 
 
 def _requires_tls(connection: HTTPConnection) -> bool:

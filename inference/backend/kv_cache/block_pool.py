@@ -146,6 +146,8 @@ class BlockPool:
         self._blocks: dict[str, dict[int, BlockKV]] = {}  # By block id and storage index.
         # Blocks from a disk or another pipeline, by sequence, block id and storage index.
         self._fetched: dict[int, dict[str, dict[int, LayerBlock]]] = {}
+        # Those of them that a sequence has loaded past and may yet save, since they hold snapshots.
+        self._kept_tips: dict[int, dict[str, dict[int, LayerBlock]]] = {}
         self._unwritten: dict[str, _PendingWrite] = {}  # Oldest first.
         self._writing: Future[None] | None = None
         self._paused_until = 0.0  # No write starts before then, unless the stage is idle.
@@ -155,7 +157,7 @@ class BlockPool:
         pending = _PendingWrite(time.monotonic(), [block.id for block in operation.blocks])
         for index, block in enumerate(operation.blocks):
             stays = index < operation.num_in_memory
-            kept_tip = self._fetched.get(operation.sequence, {}).pop(block.id, None)
+            kept_tip = self._kept_tips.get(operation.sequence, {}).pop(block.id, None)
             if block.id not in self._blocks and (stays or self._disk):
                 self._blocks[block.id] = (
                     self.copier.copy_out(layer_caches, block)
@@ -194,11 +196,12 @@ class BlockPool:
     def free(self, sequence: int) -> None:
         """Drops the blocks that were fetched for `sequence`."""
         self._fetched.pop(sequence, None)
+        self._kept_tips.pop(sequence, None)
 
     def load(self, operation: LoadBlocks, layer_caches: LayerCaches) -> None:
         """Fills a new sequence's caches with a prefix, from fetched blocks or those in memory."""
         fetched = self._fetched.pop(operation.sequence, {})
-        self._fetched[operation.sequence] = {tip: fetched[tip] for tip in operation.kept_tips}
+        self._kept_tips[operation.sequence] = {tip: fetched[tip] for tip in operation.kept_tips}
         stored = {block: self.copier.storage_indices_of(block) for block in operation.blocks}
 
         def blocks_of(storage_index: int) -> Iterator[BlockKV]:
@@ -231,6 +234,7 @@ class BlockPool:
     def close(self) -> None:
         self.evict(EvictBlocks(tuple(self._blocks), offload=True))
         self._fetched.clear()
+        self._kept_tips.clear()
 
     def _write(self, block: str) -> Future[None]:
         disk, chain = self._disk, self._unwritten.pop(block).chain

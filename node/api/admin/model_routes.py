@@ -1,5 +1,6 @@
 """The handlers that manage a model: plan, load and unload it, and pull or remove its files."""
 
+from contextlib import suppress
 from typing import Annotated
 
 from aiohttp import web
@@ -188,5 +189,7 @@ async def _remove(services: Services, model: str) -> Json:
     if kept and len(kept) == len(copies):
         message = f"{model!r} is in no node's store. {kept[0]}"
         raise Failure(FailureKind.NOT_IN_STORE, message, "model")
+    with suppress(Failure):  # A pin would download it again. But a full disk must not stop this.
+        await _pin(services, model, False)
     await services.placer.unload(model)
     return {"model": model, "freed": await registry.remove(model), "kept": kept}

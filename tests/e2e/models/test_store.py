@@ -113,7 +113,10 @@ def test_the_hub_serves_each_weight_once_however_the_model_is_placed(trio, hub, 
     assert repaired == min(entry.recorded_checksums()).size
     assert (entry.path / WEIGHTS).read_bytes() == (tiny / WEIGHTS).read_bytes()
 
+    trio[0].ask("/v1/cluster/load", {"model": "org/tiny", "pin": True})
+    assert "pin" in str(trio[0].ask("/v1/settings")["models"])
     assert trio[0].ask("/v1/models/remove", {"model": "org/tiny"})["freed"] > tensor_bytes(tiny)
+    assert "pin" not in str(trio[0].ask("/v1/settings").get("models"))
     assert not any(entries(node, "org/tiny") or "org/tiny" in listed(node) for node in trio)
 
 

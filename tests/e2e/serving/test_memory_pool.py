@@ -145,8 +145,8 @@ def test_a_failed_load_is_remembered_until_the_files_change(running, node, model
     body = {"model": "broken", "prompt": "Once"}
     first, again = (send(node, "/v1/completions", body) for _ in range(2))
     assert first == again and "NaN" in first[1]["error"]["message"]
-    assert attempts() == 1
-    assert load(node, "broken")[0] == first[0] and attempts() == 2
+    assert attempts() == 2  # Once on each node, since the first might be the one at fault.
+    assert load(node, "broken")[0] == first[0] and attempts() == 4
     (folder / "model.safetensors").write_bytes(weights)
     wait_for(lambda: send(node, "/v1/completions", body)[0] == 200, "the repair to be noticed")
 

@@ -16,7 +16,8 @@ from node.settings.ledger import edited, encoded
 
 def start(home):
     """The settings of a node with no peers, and the handler that it serves to peers."""
-    view, served = SimpleNamespace(nodes={}, membership=SimpleNamespace(members={})), {}
+    membership, served = SimpleNamespace(members={}), {}
+    view = SimpleNamespace(nodes={}, membership=membership, update=lambda **fields: None)
     rpc = SimpleNamespace(serve=lambda method, handler: served.update(exchange=handler))
     return sync.Settings(Config("n", home), view, rpc), served["exchange"]
 
