@@ -50,6 +50,8 @@ RUN_WHOLE = frozenset(
 )
 # These round activations to 8 bits, which can magnify a difference in float32's last digit.
 ONLY_IN_4_BITS = frozenset({"vlm/deepseek_v41"})
+# The library's own answer depends on where the prompt is cut, so they get exactly its chunks.
+SAME_CHUNKS_ONLY = frozenset({"vlm/deepseek_v4"})
 VOCABULARY = 32
 LENGTHS = ((23, 9), (5, 12), (1, 4), (7, 3), (9, 7))  # Tokens in each prompt and its reply.
 # Tiny chunks and blocks, so that short prompts exercise chunked prefill and the prefix cache.
@@ -140,12 +142,17 @@ def compare(got: list[OutputToken], expected: list[OutputToken], where: str) -> 
 
 
 async def check(
-    backend: Backend, folder: Path, *, stages: Collection[int] | None = (1, 3), brief: bool = False
+    backend: Backend,
+    folder: Path,
+    *,
+    stages: Collection[int] | None = (1, 3),
+    brief: bool = False,
+    same_chunks: bool = False,
 ) -> Outcome:
     """Raise Mismatch unless the model in `folder` agrees with its library.
 
     The model is split into each number of `stages`. None tries no cut, every cut, and every pair
-    of adjacent cuts. `brief` sends fewer requests.
+    of adjacent cuts. `brief` sends fewer requests. `same_chunks` prefills as the reference does.
     """
     rng = random.Random(0)
     requests = [
@@ -163,13 +170,18 @@ async def check(
     if cuts and stages:
         by_count = {1: (), 2: (cuts[len(cuts) // 2],), 3: tuple(sorted({cuts[0], cuts[-1]}))}
         splits = [by_count[count] for count in stages]
+    config = (
+        replace(TINY_SCHEDULER, lone_chunk_size=TINY_SCHEDULER.chunk)
+        if same_chunks
+        else TINY_SCHEDULER
+    )
     for split in splits:
         bounds, oracle = (
             (0, *split, len(profile.layers)),
             OracleProposer({requests[1].prompt: expected[1]}),
         )
         async with local_ring(
-            backend, folder, bounds, TINY_SCHEDULER, draft=oracle, policy=AlwaysDraftPolicy()
+            backend, folder, bounds, config, draft=oracle, policy=AlwaysDraftPolicy()
         ) as ring:
             drafted = await ring.reply(requests[1])
             stats = ring.engine.stats()
@@ -179,7 +191,7 @@ async def check(
             ):
                 raise Mismatch(f"draft tokens were not both accepted and rejected, cut at {split}")
             alone = await ring.reply(requests[0])
-            if ring.shards[0].prefill_costs.supports_batching and not brief:
+            if ring.shards[0].prefill_costs.supports_batching and not (brief or same_chunks):
                 await _check_batched_prefill(ring, requests[3:5], expected[3:5], f"cut at {split}")
             beside = await together(*map(ring.reply, requests))
             if ring.engine.stats().cached_tokens < len(requests[0].prompt) - 1:
@@ -220,7 +232,9 @@ def check_one(named: tuple[str, Config], every_cut: bool) -> Outcome | str:
             folder = await backend.executor.run(write)
             brief = bits != bit_widths[0]
             stages = None if every_cut else [2 if brief else 3]
-            return await check(backend, folder, stages=stages, brief=brief)
+            return await check(
+                backend, folder, stages=stages, brief=brief, same_chunks=name in SAME_CHUNKS_ONLY
+            )
 
     backend, outcomes = _backend(), []
     bit_widths: list[int | None] = [] if name in ONLY_IN_4_BITS else [None]

@@ -288,7 +288,15 @@ def keep_rows(batch: LayerCaches, rows: list[int]) -> None:
 
 def extend(batch: LayerCaches, more: LayerCaches) -> None:
     """Appends the rows of the batched caches `more` to `batch`."""
-    _zip_parts(lambda part, other: part.extend(other), batch, more)
+
+    def extended(part: Any, other: Any) -> Any:
+        # Some models keep a part only for prefill, and put an unbatched, empty one in its place.
+        if type(other) is not type(part) and is_empty(other):
+            return other
+        part.extend(other)
+        return part
+
+    batch[:] = _zip_parts(extended, batch, more)
 
 
 def pad_rows(batch: LayerCaches, lengths: list[int]) -> None:

@@ -300,7 +300,8 @@ class ModelRunner:
 def _evaluate_in_turn(rounds: list[LayerCaches]) -> None:
     for layer_caches in rounds:
         mx.eval(states(layer_caches))
-        mx.synchronize()  # A GPU frees the round's scratch only some time after its results.
+        if mx.default_device() == mx.gpu:
+            mx.synchronize()  # It frees the round's scratch only some time after its results.
         yield_turn()
 
 
