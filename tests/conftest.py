@@ -46,6 +46,7 @@ LONGEST_FIRST = (
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     text = "list the skipped tests in this file, so that `pytest @FILE` runs them"
     parser.addoption("--skipped-to", type=Path, metavar="FILE", help=text)
     parser.addoption("--webkit", action="store_true", help="run the viewer's tests in WebKitGTK")
@@ -55,6 +56,11 @@ def pytest_terminal_summary(terminalreporter, config):
     if path := config.getoption("skipped_to"):
         skipped = terminalreporter.stats.get("skipped", ())
         path.write_text("".join(f"{report.nodeid}\n" for report in skipped))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("it runs with --slow")
 
 
 def pytest_collection_modifyitems(items):

@@ -94,6 +94,7 @@ print(connection.getresponse().status)
 
 
 @pytest.mark.skipif(not namespaces.available(), reason="needs root and iproute2")
+@pytest.mark.slow
 def test_a_node_that_changes_address_rejoins_and_is_not_stopped_from_afar(nodes):
     here, there = nodes.enter_context(namespaces.lan(2))
     on_lan = ("--interface", namespaces.INTERFACE)

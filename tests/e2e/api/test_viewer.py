@@ -58,6 +58,7 @@ def hub(tiny):
         yield started
 
 
+@pytest.mark.slow
 def test_the_page_follows_a_cluster(tab, nodes, markup_dir, hub):
     def start(name, home):
         options = ("--model-dir", markup_dir, "--min-nodes", 2, "--key", cluster_key(nodes.home))

@@ -19,6 +19,7 @@ def tab(pytestconfig, model_dir):
         yield Tab(context)
 
 
+@pytest.mark.slow
 def test_every_node_tells_what_runs_and_what_happened(tab, nodes, model_dir, tmp_path):
     studio = nodes.start("--memory", "1kB", name="studio")  # Too small for any stage.
     studio.wait_for_members(1)  # So that it is mini that joins.

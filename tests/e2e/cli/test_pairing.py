@@ -39,6 +39,7 @@ async def has_taken_up(node, key):
     await client.close()
 
 
+@pytest.mark.slow
 def test_a_code_pairs_two_running_nodes_and_a_rotation_moves_them(nodes, tmp_path, model_dir):
     ours, theirs = nodes.home, tmp_path / "theirs"
     host = nodes.start("--model-dir", model_dir, "--min-nodes", 2, name="host")

@@ -129,6 +129,7 @@ def test_a_mac_is_kept_awake_only_while_working(tmp_path, monkeypatch):
     assert (tmp_path / "calls").read_text() == f"caffeinate -i -w {os.getpid()}\n" * 2
 
 
+@pytest.mark.slow
 def test_a_node_on_a_mac_stays_awake_for_a_reply_and_has_its_bonjour_name(
     nodes, model_dir, tmp_path
 ):

@@ -19,6 +19,7 @@ def snapshot():
     return Path(snapshot_download(REAL_MODEL, allow_patterns=patterns))
 
 
+@pytest.mark.slow
 def test_three_empty_nodes_download_the_model_once_and_answer_from_any_port(nodes, snapshot):
     with Hub() as hub:
         hub.repos[REAL_MODEL] = snapshot

@@ -44,6 +44,7 @@ def test_a_client_disconnect_frees_every_stage(pair, ingress):
     assert complete(pair[ingress], "long")
 
 
+@pytest.mark.slow
 def test_placement_by_memory_and_heads_on_opposite_nodes(nodes, make_model, on_mlx):
     # The embedding dominates, so the head is the fuller node and the next head the other.
     root, config = nodes.folder / "models", LLAMA | {"vocab_size": 4096}

@@ -148,6 +148,7 @@ def test_prefixes_are_reused_and_outlive_their_group(two):
     assert again == cold and computed < 100  # The disk holds whole blocks.
 
 
+@pytest.mark.slow
 def test_a_reply_survives_a_killed_rank_a_frozen_one_and_a_killed_node(two):
     by_name, pipeline = {node.name: node for node in two}, load(two[0], "dense")["id"]
     ingress, other = two

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 from collections import Counter
 
+import pytest
+
 from node.placement.policy import scaling
 from scripts.chaos.simulation.fakes import MB, reply_to
 from scripts.chaos.simulation.world import simulate
@@ -78,6 +80,7 @@ def test_the_replies_of_a_lost_or_evicted_replica_continue_on_another():
     assert simulate(scenario) == ["x", "y"]
 
 
+@pytest.mark.slow
 def test_replicas_settle_on_16_unequal_nodes_and_go_when_idle(monkeypatch):
     monkeypatch.setattr(scaling, "IDLE_SECONDS", 4)
     clients = {"heavy": 5, "medium": 2, "light": 1}
