@@ -5,6 +5,8 @@ and calls MLX as it does.
 """
 
 import asyncio
+import gc
+from functools import cache
 from pathlib import Path
 
 from inference.backend.loader.resident import ResidentWeights
@@ -67,6 +69,7 @@ class Backend:
         def job() -> ModelProfile:
             from inference.backend.loader.shards import profile_model
 
+            _freeze_libraries()
             return profile_model(path, dtype, trust_remote_code=self.trusts_remote_code)
 
         return await self.executor.run(job)
@@ -83,6 +86,7 @@ class Backend:
         def job() -> StageShard:
             from inference.backend.loader.shards import load_model_shard
 
+            _freeze_libraries()
             return load_model_shard(
                 path, shard, trust_remote_code=self.trusts_remote_code, resident=resident, disk=disk
             )
@@ -95,6 +99,7 @@ class Backend:
         def job() -> None:
             from inference.backend.tasks.loading import check_task_model
 
+            _freeze_libraries()
             check_task_model(path, kind, dtype, trust_remote_code=self.trusts_remote_code)
 
         await self.executor.run(job)
@@ -105,6 +110,7 @@ class Backend:
         def job() -> TaskModel:
             from inference.backend.tasks.loading import load_task_model
 
+            _freeze_libraries()
             return load_task_model(path, kind, dtype, trust_remote_code=self.trusts_remote_code)
 
         return await self.executor.run(job)
@@ -141,3 +147,13 @@ class Backend:
         tokenizer = await asyncio.to_thread(job)
         tokenizer.mm_processor = await self.executor.run(mm_processor)
         return tokenizer
+
+
+@cache
+def _freeze_libraries() -> None:
+    """Hides the imported libraries from the garbage collector. Call it before building any model.
+
+    Each unload collects garbage, which would otherwise stop every thread for a fifth of a second.
+    """
+    gc.collect()
+    gc.freeze()
