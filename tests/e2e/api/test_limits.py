@@ -64,6 +64,7 @@ def test_too_much_to_tokenize_is_refused(node):
     assert status == 413 and "1048576 at most" in answer["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_full_queue_refuses_and_empties_when_its_clients_leave(node):
     def stats():
         return [p["activity"] for p in cluster(node)["placements"] if p["model"] == "long"]

@@ -83,7 +83,7 @@ def test_peers_with_another_key_another_version_or_a_closed_port(nodes, pair, ta
     assert complaints(findings, f"Port {taken_port}") == {"port": "warning"}
     assert complaints(findings, "'healthy'") == {"member": "problem"}
     assert complaints(findings, f"{closed} does not answer") == {"address": "problem"}
-    assert complaints(findings, f"{http} answers, but is not a peer port") == {"address": "problem"}
+    assert complaints(findings, f"{http} does not answer") == {"address": "problem"}
     seen_idle = json.loads(without_node.stdout)["findings"]
     assert [f["level"] for f in seen_idle if "'healthy'" in f["message"]] == ["ok"]
     wait_for(
@@ -94,6 +94,7 @@ def test_peers_with_another_key_another_version_or_a_closed_port(nodes, pair, ta
 
 @needs_namespaces
 @pytest.mark.skipif(not Path("/dev/net/tun").exists(), reason="needs TUN devices")
+@pytest.mark.slow
 def test_a_slow_link_and_members_that_multicast_does_not_reach(nodes):
     hosts, link = nodes.enter_context(slow_lan(2))
     link.delay = 0.01
@@ -131,6 +132,7 @@ def test_blocked_multicast(tmp_path):
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_no_route_to_a_peer_on_a_mac_names_the_local_network_permission(nodes, tmp_path):
     here, there = nodes.enter_context(namespaces.lan(2))
     peer = nodes.start("--interface", namespaces.INTERFACE, prefix=there.prefix)

@@ -176,6 +176,7 @@ def test_a_replaced_folder_is_reloaded_with_its_own_tokenizer(trio, tiny, make_m
     wait_for(has_changed, "the new files")
 
 
+@pytest.mark.slow
 def test_folders_that_share_a_name_are_never_mixed(trio, tiny):
     def has_saved_id(node):
         version = ModelFolder("twins", node.models / "twins", "model-dir").version_of(WEIGHTS)
@@ -338,6 +339,7 @@ def test_simultaneous_pulls_download_once(trio, hub, tiny, tmp_path, monkeypatch
         assert (entry.path / WEIGHTS).read_bytes() == (folder / WEIGHTS).read_bytes()
 
 
+@pytest.mark.slow
 def test_when_the_source_peer_is_lost_the_hub_or_a_pulled_copy_replaces_it(trio, hub, tiny):
     """This test must come last, since it kills a node of the shared cluster."""
     source, *others = trio

@@ -21,6 +21,7 @@ from node.cluster.keys import ASLEEP_SECONDS
 from tests.support.nodes import cluster, send
 
 
+@pytest.mark.slow
 def test_nodes_see_each_other_come_and_go(nodes):
     first, second, third = nodes.cluster(3)
     assert len({cluster(node)["self"] for node in (first, second, third)}) == 3

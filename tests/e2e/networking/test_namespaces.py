@@ -27,6 +27,7 @@ except openai.APIStatusError as error:
 
 
 @pytest.mark.skipif(not namespaces.available(), reason="needs root and iproute2")
+@pytest.mark.slow
 def test_two_hosts_on_a_bridge(nodes, model_dir):
     *hosts, laptop = nodes.enter_context(namespaces.lan(3))
     options = ("--interface", namespaces.INTERFACE, "--model-dir", model_dir, "--min-nodes", 2)

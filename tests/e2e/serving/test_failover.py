@@ -3,6 +3,8 @@
 import signal
 from itertools import islice
 
+import pytest
+
 from inference.backend.loader.shards import profile_model
 from node.base.process import wait_for
 from node.placement.policy.plans import stage_bytes
@@ -56,6 +58,7 @@ def test_a_reply_survives_a_crash_a_freeze_and_ctrl_c(nodes, model_dir):
     assert len(text) > 80 and undisturbed.startswith(text)
 
 
+@pytest.mark.slow
 def test_a_reply_waits_for_a_node_that_it_cannot_do_without(nodes, model_dir, on_mlx):
     whole = stage_bytes(on_mlx(profile_model, model_dir / "long"), 0, 4)
     options = ("--model-dir", model_dir, "--memory", whole - 1000)

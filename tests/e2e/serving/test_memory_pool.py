@@ -49,6 +49,7 @@ def load(node, model, **fields):
     return send(node, "/v1/cluster/load", {"model": model, **fields})
 
 
+@pytest.mark.slow
 def test_the_least_recently_used_idle_model_makes_room(node):
     for model in "aba":
         complete(node, model)

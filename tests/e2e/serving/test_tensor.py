@@ -85,6 +85,7 @@ def wait_until_ended(processes):
         ("no-shard", "no shard() for mamba"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_does_not_divide_is_refused_and_stays_loaded(two, model, why):
     before = two[0].ask("/v1/cluster/load", {"model": model})
     status, answer = send(two[0], "/v1/cluster/load", {"model": model, "mode": "tensor"})

@@ -239,6 +239,7 @@ def reload(node, draft, sparse_prefill=None):
     return send(node, "/v1/completions", {"model": "big", "prompt": "a", "max_tokens": 1})
 
 
+@pytest.mark.slow
 def test_a_setting_chooses_the_draft_and_changes_no_text(node):
     words = [{"enum": ["alpha beta", "alpha gamma"]}] * 3 + [{"const": "alpha last"}]
     schema = {"type": "array", "prefixItems": words, "minItems": 4, "maxItems": 4}
