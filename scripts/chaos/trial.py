@@ -173,13 +173,17 @@ class Trial:
     def _memory_pressure(self, index: int) -> Iterator[None]:
         """Start replies that each fit, and that outgrow the memory together."""
         self._cluster.ask(index, "/v1/cluster/load", {"model": "wide", "replicas": 1})
+        # Whether they overlap enough depends on timing, so it may take more than one crowd.
+        if not any(self._crowd_is_preempted(index) for _ in range(3)):
+            self.clients.count("NOT PREEMPTED, so the fault proved nothing")
+        yield
+
+    def _crowd_is_preempted(self, index: int) -> bool:
         with ThreadPoolExecutor(CROWD) as pool:
             replies = list(pool.map(self._check, range(index, index + CROWD), self._crowd))
         gaps = (gap for arrivals in replies for gap in pairwise(arrivals))
         overtaken = (sum(a < t < b for t in other) for a, b in gaps for other in replies)
-        if max(overtaken, default=0) < OVERTAKEN:
-            self.clients.count("NOT PREEMPTED, so the fault proved nothing")
-        yield
+        return max(overtaken, default=0) >= OVERTAKEN
 
     @contextmanager
     def _new_folder(self, _: int) -> Iterator[None]:
