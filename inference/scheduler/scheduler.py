@@ -30,9 +30,8 @@ class SchedulerConfig:
     lone_chunk_size: int = 2048  # The most in any step.
     block: int = 256  # Tokens in a block of the prefix cache.
     prefill_budget: int = 512  # The cost of prefill between two decode steps. See `cost_of`.
-    warm_up_prompts: tuple[
-        int, ...
-    ] = ()  # The lengths of further prompts to run before any request.
+    # The lengths of further prompts to run before any request.
+    warm_up_prompts: tuple[int, ...] = ()
 
     @classmethod
     def of(
