@@ -151,6 +151,7 @@ class Request:
     stop_tokens: Tokens = ()  # These end the reply too.
     drops_history: bool = False  # Whether a chat's oldest turns give way when it is too long.
     history_limit: int | None = None  # Tokens. They then give way at this length already.
+    tenant: str = ""  # See EngineRequest.
 
     @property
     def is_structured(self) -> bool:
@@ -200,6 +201,13 @@ class EngineRequest:
     snapshot_points: tuple[int, ...] = ()
     droppable_spans: tuple[Span, ...] = ()  # What sparse prefill may drop from the prompt.
     reports_progress: bool = False  # Whether its prefill's start and each chunk give an output.
+    # The id of the client's named key, or empty. Tenants take turns, and share nothing cached.
+    tenant: str = ""
+
+    @property
+    def cache_salt(self) -> str:
+        """What two requests must have in common, besides tokens, to share a cached prefix."""
+        return self.tenant
 
 
 def longest_unsplit_image(images: Iterable[PlacedImage]) -> int:

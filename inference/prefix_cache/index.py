@@ -20,11 +20,16 @@ MAX_BLOCKS = 1024  # In memory. Each takes two buffers a layer, and Metal allows
 
 
 def key_of(
-    tokens: Sequence[int], images: Sequence[PlacedImage] = (), *, sees_later_images: bool = False
+    tokens: Sequence[int],
+    images: Sequence[PlacedImage] = (),
+    *,
+    sees_later_images: bool = False,
+    salt: str = "",
 ) -> bytes:
     """A prefix's key: its tokens as int64, with each image's replaced by a hash of its content.
 
     For a model whose early tokens depend on later images, the first token hashes all the images.
+    It also hashes any `salt`, so keys with different salts have no prefix in common.
     """
     key = np.array(tokens, "<i8")
     for image in images:
@@ -32,6 +37,8 @@ def key_of(
     if sees_later_images and images:
         everything = " ".join(f"{image.start} {image.digest}" for image in images)
         key[0] = -1 - int(_digest(everything, key[0].tobytes())[:15], 16)
+    if salt and len(key):
+        key[0] = -1 - int(_digest(f"salt {salt}", key[0].tobytes())[:15], 16)
     return key.tobytes()
 
 

@@ -206,9 +206,10 @@ class PrefixCacheManager:
         """The key of a sequence's first `length` tokens."""
         size = BYTES_PER_TOKEN * length
         if size > len(sequence.prefix_key):
-            sees = self._costs.sees_later_images
-            key = key_of(sequence.tokens, sequence.request.images, sees_later_images=sees)
-            sequence.prefix_key = key
+            request, sees = sequence.request, self._costs.sees_later_images
+            sequence.prefix_key = key_of(
+                sequence.tokens, request.images, sees_later_images=sees, salt=request.cache_salt
+            )
         return sequence.prefix_key[:size]
 
     async def _wait_for_shared_prefix(self, sequence: Sequence, key: bytes) -> None:
@@ -261,7 +262,10 @@ class PrefixCacheManager:
         points = {*self._snapshot_points(sequence, cached.length, cached.shared)}
         points |= {point for point in sequence.snapshot_points if point > cached.length}
         request = EngineRequest(
-            tuple(sequence.tokens), 1, snapshot_points=() if is_trimmable else tuple(points)
+            tuple(sequence.tokens),
+            1,
+            snapshot_points=() if is_trimmable else tuple(points),
+            tenant=sequence.request.tenant,
         )
         held = {block for block in cached.blocks if block not in index}  # Fetched from a disk.
         matches, sequence.num_reused = [cached], cached.length
