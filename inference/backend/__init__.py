@@ -8,6 +8,7 @@ kv_cache    running sequences' caches, prefix-cache blocks, quantized KV
 sampling    from logits to tokens
 multimodal  vision models and their inputs
 checkpoint  builds a model or a tokenizer from its folder
+adapters    LoRA adapters, applied to a loaded model
 split       runs a range of a model's layers
 probe       finds a model's capabilities and memory needs
 drafts      draft models and heads for speculative decoding

@@ -93,6 +93,17 @@ class Backend:
 
         return await self.executor.run(job)
 
+    async def check_adapter(self, path: Path, adapter: Path, subject: str) -> None:
+        """Raises a Failure about `subject` unless `adapter` suits the model. Headers are enough."""
+
+        def job() -> None:
+            from inference.backend.adapters.trial import check_adapter
+
+            _freeze_libraries()
+            check_adapter(path, adapter, subject, trust_remote_code=self.trusts_remote_code)
+
+        await self.executor.run(job)
+
     async def check_task_model(self, path: Path, kind: ModelKind, dtype: Dtype | None) -> None:
         """Raises a Failure if a task model cannot load. Its weights' headers are enough."""
 

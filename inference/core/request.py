@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses typing's.
 
+from inference.core.adapters import AdapterRevision
+
 # In some models an image's tokens attend to each other both ways, so they must share a step.
 # Those models' images all have fewer tokens than this. A longer image may be cut into chunks.
 MAX_UNSPLIT_IMAGE_TOKENS = 2048
@@ -152,6 +154,7 @@ class Request:
     drops_history: bool = False  # Whether a chat's oldest turns give way when it is too long.
     history_limit: int | None = None  # Tokens. They then give way at this length already.
     tenant: str = ""  # See EngineRequest.
+    adapter: AdapterRevision | None = None  # Set by the ingress. `model` is then its base.
 
     @property
     def is_structured(self) -> bool:
@@ -203,11 +206,12 @@ class EngineRequest:
     reports_progress: bool = False  # Whether its prefill's start and each chunk give an output.
     # The id of the client's named key, or empty. Tenants take turns, and share nothing cached.
     tenant: str = ""
+    adapter: AdapterRevision | None = None  # The rows of one step all have the same.
 
     @property
     def cache_salt(self) -> str:
         """What two requests must have in common, besides tokens, to share a cached prefix."""
-        return self.tenant
+        return f"{self.tenant}\n{self.adapter.key}" if self.adapter else self.tenant
 
 
 def longest_unsplit_image(images: Iterable[PlacedImage]) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+MLX_ADAPTER, PEFT_ADAPTER = "adapters.safetensors", "adapter_model.safetensors"
 # Steps of sentence-transformers models, such as 1_Pooling, and parts of speech models.
 PART_FOLDERS = ("[0-9]*_*", "voices", "*tokenizer*", "*codec*", "*vocoder*")
 

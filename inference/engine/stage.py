@@ -6,6 +6,7 @@ from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from inference.core.adapters import AdapterHolder
 from inference.core.concurrency import Executor, Mailbox, race
 from inference.core.failures import Failure
 from inference.core.footprint import ModelProfile, PrefillCosts, PrefixCosts
@@ -74,6 +75,9 @@ class StageShard(LoadedShard, DraftingShard, OffloadingShard, Protocol):
     @property
     def profile(self) -> ModelProfile:
         """Of the whole model, without its scratch."""
+
+    @property
+    def adapters(self) -> AdapterHolder: ...
 
     def encoder_memory(self, images: Sequence[PlacedImage]) -> EncoderMemory:
         """On the head: the memory to lease before a prompt with these images runs."""

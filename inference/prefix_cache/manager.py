@@ -257,7 +257,8 @@ class PrefixCacheManager:
         """
         helper, index, is_trimmable = self._helper, self._index, self._costs.is_trimmable
         is_long = sequence.prefill_end - cached.length >= 2 * self._scheduler.config.chunk
-        if not (helper and is_long) or sequence.request.images:
+        # The helper's pipeline has neither the vision tower nor any adapter.
+        if not (helper and is_long) or sequence.request.images or sequence.request.adapter:
             return cached, []
         points = {*self._snapshot_points(sequence, cached.length, cached.shared)}
         points |= {point for point in sequence.snapshot_points if point > cached.length}

@@ -99,6 +99,7 @@ class InputProcessor:
                 images=images,
                 snapshot_points=self._snapshot_points(request, prompt, tokens),
                 droppable_spans=spans,
+                adapter=request.adapter,
             )
             engine_requests += (
                 replace(engine_request, choice=choice) for choice in range(request.n)

@@ -8,6 +8,13 @@ from typing import Any
 import mlx.core as mx
 
 _MODEL_MODULES = ("mlx_lm.models.", "mlx_vlm.models.")
+# By model type: the modules whose weights `sanitize` multiplies or normalizes.
+_RESCALED = {
+    "falcon_h1": r".*",
+    "baichuan_m1": "lm_head",
+    "bailing_moe": "lm_head",
+    "bailing_moe_linear": "lm_head",
+}
 
 # The libraries' messages for a model that does not load, and what each means to a user.
 _LOAD_ERRORS = {
@@ -43,6 +50,12 @@ def config_of(model: Any) -> Any:
     """The dataclass from which `type(model)` builds the model, or None if it keeps none."""
     candidates = (getattr(model, name, None) for name in ("args", "config"))
     return next(filter(dataclasses.is_dataclass, candidates), None)
+
+
+def is_rescaled_on_load(model: Any, path: str) -> bool:
+    """Whether the module at `path` may have other weights than it has in transformers."""
+    pattern = _RESCALED.get(getattr(config_of(language_model_of(model)), "model_type", ""))
+    return bool(pattern and re.fullmatch(pattern, path))
 
 
 def cast_predicate(model: Any) -> Callable[[str], bool]:

@@ -7,12 +7,14 @@ Only the head runs the forward to its end. Other stages abandon it after their l
 
 import copy
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 from greenlet import getcurrent, greenlet
 
+from inference.backend.adapters.pool import AdapterPool, is_adapter_input
 from inference.backend.base.arrays import Arrays
 from inference.backend.compat.hooks import Layer, intercept
 from inference.backend.compat.layer_caches import (
@@ -55,22 +57,27 @@ class PausedForward(greenlet):  # type: ignore[misc]
         received: Any,
         eager: bool,
         side_inputs: Arrays,
+        with_adapter: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self.taps = taps_in(side_inputs)
-        inputs = {name: array for name, array in side_inputs.items() if name not in self.taps}
+        self.taps, self._with_adapter = taps_in(side_inputs), with_adapter
+        inputs = {
+            n: a for n, a in side_inputs.items() if not (n in self.taps or is_adapter_input(n))
+        }
         super().__init__(partial(model, tokens, cache=cache, **inputs))
         self.tokens, self.cache, self.eager = tokens, cache, eager
         self.layer_results: list[Any] = []  # The results of layers that have not been launched yet.
         # Parts whose tokens were counted at the pause, and that resuming counts again.
         self.precounted: list[Any] = []
         self._receive(received)
-        self.result = self.switch()  # The logits, if the model is whole.
+        with with_adapter():
+            self.result = self.switch()  # The logits, if the model is whole.
 
     def resume(self, received: Any) -> mx.array:
         """Runs the rest of the forward, and returns logits `[batch, tokens, vocabulary]`."""
         self._receive(received)
         self.parent = getcurrent()  # It returns to its parent, and each job is a greenlet.
-        logits: mx.array = self.switch()
+        with self._with_adapter():
+            logits: mx.array = self.switch()
         for part in self.precounted:
             shift_token_count(part, -self.tokens.shape[1])
         return logits
@@ -114,6 +121,9 @@ class LayerRange:
         self.is_head = start == 0
         self.is_whole = self.is_head and self.is_last
         self._dependencies = dependencies
+        self.adapters = AdapterPool(
+            model, dependencies.weights(start, stop) if dependencies else None
+        )
         # By cache index: the index of the cache that the forward is handed in that place.
         self._sources = list(range(len(make_layer_caches(model))))
         self.filled = set(self._sources)  # The cache indices that hold real data on this stage.
@@ -165,7 +175,8 @@ class LayerRange:
         """
         layer_caches = self._wrap_caches(layer_caches)
         cache = [layer_caches[source] for source in self._sources]
-        return PausedForward(self.model, tokens, cache, received, eager, side_inputs)
+        with_adapter = partial(self.adapters.applied, tuple(side_inputs))
+        return PausedForward(self.model, tokens, cache, received, eager, side_inputs, with_adapter)
 
     def _substitute_remote_caches(self, dependencies: LayerDependencies) -> None:
         """Chooses a substitute for each cache that only other stages fill.

@@ -97,7 +97,8 @@ class ModelRunner:
         self._cross_attention: dict[int, Arrays] = {}
 
     def admit(self, sequence: int, request: EngineRequest) -> None:
-        """On the head: registers a request's images before its sequence's first step."""
+        """On the head: registers a request's images and adapter before its first step."""
+        self._layer_range.adapters.admit(sequence, request)
         if self._layer_range.mm_inputs:
             self._layer_range.mm_inputs.admit(sequence, request)
 
@@ -123,6 +124,7 @@ class ModelRunner:
         for sequence in sequences:
             self._cross_attention.pop(sequence, None)
             self._block_pool.free(sequence)
+            self._layer_range.adapters.free(sequence)
         if self._layer_range.mm_inputs:
             self._layer_range.mm_inputs.free(sequences)
 
@@ -260,7 +262,7 @@ class ModelRunner:
         remaining = rows[0].num_committed - rows[0].start - tokens.shape[1]
         if len(rows) == 1 and remaining < DRAFT_CONTEXT // 2:
             side_inputs |= {tap_name(layer): mx.zeros(0) for layer in self.taps}
-        return side_inputs
+        return side_inputs | self._layer_range.adapters.side_inputs(rows)
 
     def _with_cross_attention(self, sequences: _Sequences, side_inputs: Arrays) -> Arrays:
         """Adds the cross-attention states that came with the sequence's first step."""

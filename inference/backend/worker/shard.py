@@ -27,6 +27,7 @@ from inference.backend.sampling.sampler import (
 from inference.backend.split.forward import LayerRange, PausedForward, taps_in
 from inference.backend.split.intermediates import InputPlaceholders, IntermediateTensors
 from inference.backend.worker.model_runner import ModelRunner
+from inference.core.adapters import AdapterHolder
 from inference.core.failures import Failure, FailureKind, as_failure
 from inference.core.footprint import Footprint, PrefillCosts
 from inference.core.outputs import OutputToken
@@ -110,6 +111,10 @@ class ModelShard:
     @property
     def sequences(self) -> int:
         return len(self._runner.caches)
+
+    @property
+    def adapters(self) -> AdapterHolder:
+        return self._layer_range.adapters
 
     def forward(self, packet: Packet) -> Packet:
         step, state, hidden = packet.step, _StepState(packet.step, packet.error), b""
