@@ -5,13 +5,16 @@ each stage. A stage's lease is its Footprint's size for the MemoryDemand of the 
 
 Plain KV is a cache with a row for every position, which can be cut anywhere. Sliding windows and
 recurrent state cannot be.
+
+A model that offloads leaves its experts on disk. They are then no part of its weights, and fill
+whatever a stage's lease has to spare.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 KvBits = Literal["8", "4", "turbo4", "turbo3", "turbo2"]
 KV_BITS: tuple[KvBits, ...] = get_args(KvBits)
@@ -20,11 +23,13 @@ CACHE_STEP = 256  # mlx-lm grows a cache by this many tokens.
 SMALLEST_CHUNK = 32  # Tokens that prefill chunks may shrink to. No step with drafts is longer.
 LOGIT_BYTES = 24  # For each logit: itself, and the float32 arrays that sampling makes of it.
 # MLX queues layers ahead of the device, each with its own scratch. These bound the total.
-RUN_AHEAD_SHARE, MOST_RUN_AHEAD = 1 / 32, 512 * 2**20  # Of a stage's weights; in bytes.
+RUN_AHEAD_DIVISOR, MOST_RUN_AHEAD = 32, 512 * 2**20  # Of a stage's weights; in bytes.
 # Long chunks are used only where memory is free, so their share is up to this many times larger.
 MOST_RUN_AHEAD_GROWTH = 4
 # A decode step is too short to wait between layers, so each row may always queue this much.
-ROW_RUN_AHEAD_SHARE, MOST_ROW_RUN_AHEAD = 1 / 8, 32 * 2**20
+ROW_RUN_AHEAD_DIVISOR, MOST_ROW_RUN_AHEAD = 8, 32 * 2**20
+# Experts on their way from the disk take at most this share of one layer's.
+READ_BUFFER_SHARE = 1 / 2
 # By device: a dense model's step overhead, and its attention parity as a share of the position at
 # which the KV is as large as the weights. Metal's are estimates from Macs' published speeds.
 _PREFILL_FACTORS = {"cpu": (32, 0.1), "metal": (32, 0.5), "cuda": (256, 0.5)}
@@ -69,6 +74,14 @@ def _interpolated(xs: Sequence[int], ys: Sequence[int], x: int) -> int:
 
 
 @dataclass(frozen=True)
+class ExpertSizes:
+    """The bytes of those of a layer's experts that can be read from the checkpoint one by one."""
+
+    loaded: int = 0  # All of them, in memory. They are part of the layer's weights.
+    per_token: int = 0  # Those that one token is routed to, as they are on disk.
+
+
+@dataclass(frozen=True)
 class LayerSize:
     """The bytes that one layer takes."""
 
@@ -84,6 +97,7 @@ class LayerSize:
     # For each of KV_BITS: what it takes off `window_per_token`, and the scratch that that adds.
     window_saving_per_token: tuple[int, ...] = ()
     window_dequantizing_per_token: tuple[int, ...] = ()
+    experts: ExpertSizes = ExpertSizes()
 
     def cache_bytes(self, tokens: int) -> int:
         """The layer's cache for one sequence of `tokens` tokens."""
@@ -191,6 +205,23 @@ class ModelProfile:
     scratch: Scratch = Scratch()
     vocabulary: int = 0
     head_inactive: int = 0  # Of `head_weights`: what a token does not read, such as embeddings.
+    offloads: bool = False  # Whether its experts stay on disk.
+
+    @property
+    def can_offload(self) -> bool:
+        return any(layer.experts.loaded for layer in self.layers)
+
+    def offloaded(self) -> "ModelProfile":
+        return replace(self, offloads=self.can_offload)
+
+    @property
+    def read_buffer(self) -> int:
+        """What a stage that offloads needs for reading experts, and for resizing their pool."""
+        return int(max(layer.experts.loaded for layer in self.layers) * READ_BUFFER_SHARE)
+
+    def offloaded_bytes(self, start: int, stop: int) -> int:
+        """The memory that the experts which stay on disk would take."""
+        return sum(s.experts.loaded for s in self.layers[start:stop]) if self.offloads else 0
 
     @property
     def can_quantize_kv(self) -> bool:
@@ -208,6 +239,12 @@ class ModelProfile:
         return replace(self, layers=layers, scratch=scratch)
 
     def weight_bytes(self, start: int, stop: int) -> int:
+        """What a stage holds whatever the demand."""
+        offloaded = self.offloaded_bytes(start, stop)
+        return self.all_weight_bytes(start, stop) + (offloaded and self.read_buffer - offloaded)
+
+    def all_weight_bytes(self, start: int, stop: int) -> int:
+        """A stage's weights, with any that stay on disk."""
         own = sum(layer.weights for layer in self.layers[start:stop])
         if start == 0:
             return own + self.head_weights
@@ -220,7 +257,7 @@ class ModelProfile:
         """What decoding one token reads after `tokens` others: active weights, and the cache."""
         inactive = sum(layer.inactive for layer in self.layers[start:stop])
         inactive += self.head_inactive if start == 0 else 0
-        return self.weight_bytes(start, stop) - inactive + self.cache_bytes(start, stop, tokens)
+        return self.all_weight_bytes(start, stop) - inactive + self.cache_bytes(start, stop, tokens)
 
     def footprint(self, start: int, stop: int) -> "Footprint":
         layers = self.layers[start:stop]
@@ -235,6 +272,7 @@ class ModelProfile:
             scratch=self.scratch,
             vocabulary=self.vocabulary if start == 0 else 0,
             prefix_share=PrefixCosts.of(layers).share_of(PrefixCosts.of(self.layers)),
+            experts=self.offloaded_bytes(start, stop),
         )
 
 
@@ -268,9 +306,18 @@ def run_ahead_growth(tokens: int) -> int:
     return min(max(1, tokens // CACHE_STEP), MOST_RUN_AHEAD_GROWTH)
 
 
+class _Integers:
+    """What `Footprint` asks of NumPy, for plain integers."""
+
+    minimum, maximum = staticmethod(min), staticmethod(max)
+
+
 @dataclass(frozen=True)
 class Footprint:
-    """What one stage takes, as a function of demand."""
+    """What one stage takes, as a function of demand.
+
+    Placement sizes many stages at once: it fills the fields with arrays, and passes NumPy as `ops`.
+    """
 
     weights: int
     per_token: int = 0
@@ -281,17 +328,19 @@ class Footprint:
     scratch: Scratch = Scratch()
     vocabulary: int = 0  # On the head; 0 on other stages.
     prefix_share: float = 1.0  # This stage's fraction of the prefix cache's bytes.
+    experts: int = 0  # The memory that its experts would take, if it leaves them on disk.
 
-    def run_ahead(self, tokens: int) -> int:
+    def run_ahead(self, tokens: int, ops: Any = _Integers) -> int:
         """The scratch that the layers queued together may hold in all, in a step of `tokens`."""
-        return run_ahead_growth(tokens) * min(int(self.weights * RUN_AHEAD_SHARE), MOST_RUN_AHEAD)
+        usual: int = ops.minimum(self.weights // RUN_AHEAD_DIVISOR, MOST_RUN_AHEAD)
+        return run_ahead_growth(tokens) * usual
 
-    @property
-    def row_run_ahead(self) -> int:
+    def row_run_ahead(self, ops: Any = _Integers) -> int:
         """The same, for each row of a decode step."""
-        return min(int(self.weights * ROW_RUN_AHEAD_SHARE), MOST_ROW_RUN_AHEAD)
+        size: int = ops.minimum(self.weights // ROW_RUN_AHEAD_DIVISOR, MOST_ROW_RUN_AHEAD)
+        return size
 
-    def size(self, demand: MemoryDemand) -> int:
+    def size(self, demand: MemoryDemand, ops: Any = _Integers) -> int:
         """The lease that the stage needs for `demand`."""
         caches = (
             self.per_token * demand.tokens
@@ -299,19 +348,16 @@ class Footprint:
             + self.per_sequence * demand.sequences
         )
         one = demand.layer_scratch(self.scratch)
-        decoding = self.scratch.at(1, demand.context) * self.layers
-        scratch = max(
-            one,
-            min(one * self.layers, self.run_ahead(demand.chunk)),
-            demand.sequences * min(decoding, self.row_run_ahead),
-        )
-        head = demand.head_bytes(self.vocabulary) if self.vocabulary else 0
+        prefill = ops.minimum(one * self.layers, self.run_ahead(demand.chunk, ops))
+        row = ops.minimum(self.scratch.at(1, demand.context) * self.layers, self.row_run_ahead(ops))
+        scratch: int = ops.maximum(ops.maximum(one, prefill), demand.sequences * row)
+        head = demand.head_bytes(self.vocabulary) * (self.vocabulary > 0)
         return self.weights + caches + scratch + head
 
     def layers_at_once(self, rows: int, chunk: int, cached: int) -> int | None:
         """How many layers of a step may be queued on the device together. None for all."""
         one = rows * self.scratch.at(chunk, cached)
-        allowed = max(self.run_ahead(rows * chunk), rows * self.row_run_ahead if chunk == 1 else 0)
+        allowed = max(self.run_ahead(rows * chunk), rows * self.row_run_ahead() * (chunk == 1))
         return None if one * self.layers <= allowed else max(1, allowed // one)
 
 

@@ -1,7 +1,7 @@
 """Whether a model is admitted to the cluster's memory, with which plan, and what is evicted."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from inference.core.failures import Failure, FailureKind, too_long
@@ -44,6 +44,7 @@ class PlacementProblem:
     min_nodes: int
     context: int  # The tokens that cuts should leave room for.
     is_a_move: bool  # The model is loaded already, and this placement would replace that one.
+    may_offload: bool = False  # Its experts may stay on disk, if it does not fit otherwise.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def choose_placement(problem: PlacementProblem) -> Admission:
     Raises a Failure if it does not fit, or if no placement holds the request's prompt.
     """
     request, search, groups = problem.request, problem.search, problem.groups
+    if _must_offload(problem):
+        return _admit_offloaded(replace(problem, profile=problem.profile.offloaded()))
     if not groups:
         return _admit_pipeline(problem)
 
@@ -79,6 +82,41 @@ def choose_placement(problem: PlacementProblem) -> Admission:
     if group and groups.beats(group, pipeline.plan, available, request.prompt):
         return Admission(group, pipeline.victims)
     return pipeline
+
+
+def _must_offload(problem: PlacementProblem) -> bool:
+    """Whether it may offload, and would otherwise never have room for the request's prompt."""
+    profile, request = problem.profile, problem.request
+    if not (problem.may_offload and profile.can_offload) or request.required_mode == "tensor":
+        return False
+    prompt = max(1, request.prompt)
+    return problem.search.longest_prompt(profile, problem.memory.when_idle, prompt) != prompt
+
+
+def _admit_offloaded(problem: PlacementProblem) -> Admission:
+    """A pipeline in all the memory that pinned models leave.
+
+    It waits for busy models rather than start beside them, since its pools would stay small.
+    """
+    profile, search, memory = problem.profile, problem.search, problem.memory
+    prompt = problem.request.prompt
+    longest = search.longest_prompt(profile, memory.when_idle, prompt)
+    if longest is not None and longest < prompt:
+        raise too_long(prompt, longest)
+    plan = partial(search.plan, profile, min_nodes=problem.min_nodes, context=problem.context)
+    if not (found := plan(memory.when_idle, prompt=prompt)):
+        raise _does_not_fit(problem, fits_if_empty=bool(plan(memory.budgets)))
+    victims = choose_victims(memory.free, memory.loaded_models, partial(_holds, found))
+    if victims is None:
+        is_for_prompt = problem.is_a_move and prompt
+        raise (
+            _memory_is_busy(prompt) if is_for_prompt else _does_not_fit(problem, fits_if_empty=True)
+        )
+    return Admission(found, victims)
+
+
+def _holds(plan: Plan, available: BytesByNode) -> bool:
+    return all(stage.lease <= available[stage.node] for stage in plan.stages)
 
 
 def _admit_pipeline(problem: PlacementProblem) -> Admission:
@@ -132,11 +170,7 @@ def _without_extras(memory: ClusterMemory, admission: Admission, plan: PlanWithi
     better = plan(after_evicting(memory.free, may_go)) if may_go != admission.victims else None
     if not better or better.seconds >= CLEARLY_FASTER * admission.plan.seconds:
         return admission
-
-    def holds_it(available: BytesByNode) -> bool:
-        return all(stage.lease <= available[stage.node] for stage in better.stages)
-
-    return Admission(better, choose_victims(memory.free, may_go, holds_it) or [])
+    return Admission(better, choose_victims(memory.free, may_go, partial(_holds, better)) or [])
 
 
 def _does_not_fit(problem: PlacementProblem, *, fits_if_empty: bool) -> Failure:
@@ -144,6 +178,7 @@ def _does_not_fit(problem: PlacementProblem, *, fits_if_empty: bool) -> Failure:
     profile, memory = problem.profile, problem.memory
     needed, present = stage_bytes(profile, 0, len(profile.layers)), sum(memory.budgets.values())
     needs = f"{problem.request.model!r} needs {format_size(needed)} ({needed} bytes)"
+    needs += " besides its experts" if profile.offloads else ""
     if fits_if_empty:
         staying = (m for m in memory.loaded_models if not m.is_evictable)
         held = ", ".join(f"{m.model!r} ({'pinned' if m.pinned else 'busy'})" for m in staying)
@@ -163,7 +198,21 @@ def _does_not_fit(problem: PlacementProblem, *, fits_if_empty: bool) -> Failure:
     elif needed <= present:
         message += "No split at whole layers fits them. "
     message += "Raise --memory, add a node, or use a quantized model."
-    return Failure(FailureKind.INSUFFICIENT_MEMORY, message, "model")
+    return Failure(FailureKind.INSUFFICIENT_MEMORY, message + _offer_offload(problem), "model")
+
+
+def _offer_offload(problem: PlacementProblem) -> str:
+    """A sentence on what offloading would give, if it would make the model fit."""
+    if problem.may_offload or not problem.profile.can_offload:
+        return ""
+    profile, budgets = problem.profile.offloaded(), problem.memory.budgets
+    if not (plan := problem.search.plan(profile, budgets, problem.min_nodes, problem.context, 1)):
+        return ""
+    return (
+        f" Or keep some experts on disk, with `node load --offload` or the model's `offload` "
+        f"setting: {plan.resident_share:.0%} of them would be in memory, for roughly "
+        f"{1 / plan.seconds:.1f} tokens/s."
+    )
 
 
 def _memory_is_busy(prompt: int) -> Failure:

@@ -3,13 +3,15 @@
 import hashlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 
-from inference.core.footprint import ModelProfile
+from inference.core.footprint import MemoryDemand, ModelProfile
 from inference.core.spec import PipelineSpec, StageSpec
 from node.base.config import format_size
 from node.memory.eviction import BytesByNode
+from node.memory.expert_pools import USUAL_DEMAND, lease_with_pool, pool_size
 from node.placement.policy.rings import (
     FIRST_LEASE_TOKENS,
     Candidate,
@@ -36,6 +38,8 @@ class Plan:
     stages: tuple[StageSpec, ...]
     seconds: float  # The predicted time per output token of a single request.
     why: str  # The reason for this choice, as shown to the user.
+    # If it offloads: the share of the experts that are in memory while contexts are short.
+    resident_share: float | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -116,9 +120,9 @@ def plan(
     """The fastest placement that holds a prompt of `prompt` tokens, on GPUs alone if they suffice.
 
     Its cuts leave room for `context` tokens, or for the most that any cuts of its ring allow. None
-    if nothing fits.
+    if nothing fits. A model that offloads is cut for speed instead, and moves for a longer prompt.
     """
-    context = max(context, prompt)
+    context = max(typical_context(context) if profile.offloads else context, prompt)
     ranked = _largest_first(candidates)
     gpus = [c for c in ranked if c.has_gpu]
     pools = [
@@ -176,7 +180,7 @@ def _plan_on(profile: ModelProfile, costs: Costs, ring: Ring, context: int, prom
         bounds = cuts(costs.memory_needed(longest))
     assert bounds
     stages = tuple(
-        StageSpec(node.id, start, stop, stage_bytes(profile, start, stop))
+        StageSpec(node.id, start, stop, _first_lease(profile, start, stop, node.available))
         for node, (start, stop) in zip(nodes, pairwise(costs.bounds[bounds].tolist()), strict=True)
     )
     compute_seconds = sum(
@@ -185,10 +189,46 @@ def _plan_on(profile: ModelProfile, costs: Costs, ring: Ring, context: int, prom
         for node, stage in zip(nodes, stages, strict=True)
     )
     network_seconds = costs.round_trip(ring)
-    seconds = compute_seconds + network_seconds
-    why = f"{_explain(costs, nodes, prompt)}: about {_ms(seconds)} a token"
+    seconds, share = compute_seconds + network_seconds, None
+    if profile.offloads:
+        seconds += sum(map(partial(disk_seconds, profile), stages, nodes))
+        share = _resident_share(profile, stages)
+    reason = _explain(costs, nodes, prompt) if share is None else _explain_offloading(nodes, share)
+    why = f"{reason}: about {_ms(seconds)} a token"
     why += f", {_ms(network_seconds)} of it between nodes." if network_seconds else "."
-    return Plan(stages, seconds, why)
+    return Plan(stages, seconds, why, resident_share=share)
+
+
+def _first_lease(profile: ModelProfile, start: int, stop: int, available: int) -> int:
+    least = stage_bytes(profile, start, stop)
+    if not profile.offloaded_bytes(start, stop):
+        return least
+    return max(least, lease_with_pool(profile.footprint(start, stop), available))
+
+
+def disk_seconds(
+    profile: ModelProfile, stage: StageSpec, node: Candidate, demand: MemoryDemand = USUAL_DEMAND
+) -> float:
+    """The seconds that a token waits for the experts which a stage has left on disk."""
+    if not (footprint := profile.footprint(stage.start, stage.stop)).experts:
+        return 0
+    routed = sum(layer.experts.per_token for layer in profile.layers[stage.start : stage.stop])
+    share = pool_size(footprint, stage.lease, demand) / footprint.experts
+    return float(node.disk_seconds(routed, share))
+
+
+def _resident_share(profile: ModelProfile, stages: Sequence[StageSpec]) -> float:
+    pools = sum(pool_size(profile.footprint(s.start, s.stop), s.lease) for s in stages)
+    return pools / profile.offloaded_bytes(0, len(profile.layers))
+
+
+def _explain_offloading(ring: Sequence[Candidate], resident_share: float) -> str:
+    def described(node: Candidate) -> str:
+        speed = f" (disk {node.disk_speed / 1e9:.1f} GB/s)" if node.disk_speed else ""
+        return f"{node.name or node.id}{speed}"
+
+    names = " → ".join(map(described, ring))
+    return f"Offloaded on {names}, with {resident_share:.0%} of its experts in memory"
 
 
 def _explain(costs: Costs, ring: Sequence[Candidate], prompt: int) -> str:

@@ -1,34 +1,28 @@
 """The search for the fastest ring: which nodes, in which order, cut at which layers.
 
 In the cost model, a token's time is that of each stage reading its active weights and its KV cache
-once, plus that of crossing each hop once.
+once, plus that of crossing each hop once. A stage that offloads also waits for its disk.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import permutations, takewhile
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from inference.core.footprint import (
-    MOST_ROW_RUN_AHEAD,
-    MOST_RUN_AHEAD,
-    ROW_RUN_AHEAD_SHARE,
-    RUN_AHEAD_SHARE,
-    SMALLEST_CHUNK,
-    LayerSize,
-    MemoryDemand,
-    ModelProfile,
-    run_ahead_growth,
-)
+from inference.core.footprint import SMALLEST_CHUNK, Footprint, LayerSize, ModelProfile
 from inference.scheduler.batching import demand_of_prompt
+from node.memory.expert_pools import POOL_SHARE, USUAL_DEMAND
 
 Floats = NDArray[np.float64]
 Ring = tuple[int, ...]  # Indices of candidates, the head first.
 
 FIRST_LEASE_TOKENS = 1024  # The KV cache that a stage leases with its weights, and keeps.
 UNMEASURED_GPU, UNMEASURED_CPU = 1e11, 5e9  # Assumed speeds, in bytes a second.
+UNMEASURED_DISK = 3e9  # Likewise.
 HIDDEN_STATE_BYTES = 16384  # One token's hidden state, at a 70B model's width.
 HANDOVER_SECONDS = 3e-4  # Leaving one device and starting the next, whatever the link.
 HELD_LAYER_COST = 0.8  # Scales the cost of layers already loaded, so plans tend to keep them.
@@ -49,11 +43,22 @@ class Candidate:
     speed: float | None = None  # Bytes of weights that it works through in a second.
     held: range = range(0)  # Layers of this model that it has already.
     name: str = ""
+    disk_speed: float | None = (
+        None  # Bytes a second, from the disk that has or would get the model.
+    )
 
     @property
     def seconds_per_byte(self) -> float:
         """The seconds that the node takes to read one byte of weights."""
         return 1 / (self.speed or (UNMEASURED_GPU if self.has_gpu else UNMEASURED_CPU))
+
+    def disk_seconds(self, routed: Any, resident_share: Any) -> Any:
+        """The wait for a token that is routed to `routed` bytes of experts. It takes arrays too.
+
+        Trained routers return to recent experts, so misses fall faster than the share rises. With
+        this curve, the quickest cuts leave more on the faster disk, but not everything.
+        """
+        return routed * (1 - resident_share) ** 2 / (self.disk_speed or UNMEASURED_DISK)
 
 
 @dataclass(frozen=True)
@@ -86,10 +91,13 @@ class Costs:
         """Tabulate times for a token that attends to `cached` others."""
         self.nodes, self._profile = nodes, profile
         self.bounds = np.array([0, *profile.cuts, len(profile.layers)])
-        self.weights = self._weights()  # Bytes that each stage holds.
+        self.offloads, all_weights = profile.offloads, self._all_weights()
+        self._offloaded = self._summed(lambda layer: layer.experts.loaded * profile.offloads)
+        # Bytes that each stage holds.
+        self.weights = all_weights - self._offloaded + profile.read_buffer * (self._offloaded > 0)
         self._layer_reads = [e.weights - e.inactive + e.cache_bytes(cached) for e in profile.layers]
         # Weights outside the layers, such as the output head, are read for each token too.
-        outside = self.weights - self._summed(lambda layer: layer.weights)
+        outside = all_weights - self._summed(lambda layer: layer.weights)
         outside[0] -= profile.head_inactive
         # Bytes that each stage reads for one token.
         self.reads = outside + _spans(np.cumsum([0, *self._layer_reads])[self.bounds])
@@ -104,7 +112,7 @@ class Costs:
         """Each stage's bytes, for its first lease and for a prompt; infinite for an empty stage."""
         needs = self.weights + self._summed(lambda layer: layer.cache_bytes(FIRST_LEASE_TOKENS))
         if prompt:
-            needs = np.maximum(needs, self._footprints(demand_of_prompt(prompt, chunk)))
+            needs = np.maximum(needs, self._footprints.size(demand_of_prompt(prompt, chunk), np))
         return np.where(self.bounds[:, None] < self.bounds, needs, np.inf)
 
     def stage_seconds(self, node: Candidate, needs: Floats) -> Floats:
@@ -114,44 +122,42 @@ class Costs:
             sizes = np.cumsum([0, *self._layer_reads])
             held = sizes[self.bounds.clip(node.held.start, node.held.stop)]
             reads = reads - (1 - HELD_LAYER_COST) * _spans(held)
-        return np.where(needs <= node.available, reads * node.seconds_per_byte, np.inf)
+        seconds = reads * node.seconds_per_byte
+        if self.offloads:
+            pools = (node.available - self._footprints.size(USUAL_DEMAND, np)) * POOL_SHARE
+            shares = (pools / self._offloaded.clip(1)).clip(0, 1)
+            seconds += node.disk_seconds(self._summed(lambda s: s.experts.per_token), shares)
+        return np.where(needs <= node.available, seconds, np.inf)
 
     def round_trip(self, ring: Ring) -> float:
         """The seconds that a token spends on the hops of `ring`, back to the head."""
         return float(self.hops[ring, (*ring[1:], ring[0])].sum())
 
-    def _footprints(self, demand: MemoryDemand) -> Floats:
-        """`Footprint.size` of every stage at once. The two must agree."""
+    @cached_property
+    def _footprints(self) -> Footprint:
+        """The footprints of all stages as one, whose fields are tables."""
         profile = self._profile
-        in_window = demand.window_tokens(max(layer.window for layer in profile.layers))
-        caches = self._summed(
-            lambda layer: (
-                (layer.cache_per_token - layer.window_per_token) * demand.tokens
-                + layer.window_per_token * in_window
-                + layer.cache_per_sequence * demand.sequences
-            )
-        )
-        layer_scratch = demand.layer_scratch(profile.scratch)
-        run_ahead = np.floor(self.weights * RUN_AHEAD_SHARE).clip(max=MOST_RUN_AHEAD)
-        run_ahead *= run_ahead_growth(demand.chunk)
-        layers = _spans(self.bounds)
-        prefill = np.minimum(layer_scratch * layers, run_ahead).clip(layer_scratch)
-        per_row = np.floor(self.weights * ROW_RUN_AHEAD_SHARE).clip(max=MOST_ROW_RUN_AHEAD)
-        decoding = np.minimum(profile.scratch.at(1, demand.context) * layers, per_row)
-        sizes: Floats = self.weights + caches + np.maximum(prefill, demand.sequences * decoding)
-        sizes[0] += demand.head_bytes(profile.vocabulary)
-        return sizes
+        tables: dict[str, Any] = {
+            "weights": self.weights,
+            "per_token": self._summed(lambda s: s.cache_per_token - s.window_per_token),
+            "per_window_token": self._summed(lambda s: s.window_per_token),
+            "per_sequence": self._summed(lambda s: s.cache_per_sequence),
+            "layers": _spans(self.bounds),
+            "vocabulary": profile.vocabulary * (self.bounds[:, None] == 0),
+        }
+        window = max(layer.window for layer in profile.layers)
+        return Footprint(window=window, scratch=profile.scratch, **tables)
 
     def _summed(self, size: Callable[[LayerSize], int]) -> Floats:
         """The sum of `size` over each stage's layers."""
         return _spans(np.cumsum([0, *map(size, self._profile.layers)])[self.bounds])
 
-    def _weights(self) -> Floats:
+    def _all_weights(self) -> Floats:
         profile, bounds = self._profile, self.bounds
         weights = self._summed(lambda layer: layer.weights)
         for shared in profile.shared:
             weights += shared.size * (_spans(np.searchsorted(sorted(shared.layers), bounds)) > 0)
-        weights[0] = [profile.weight_bytes(0, stop) for stop in bounds]
+        weights[0] = [profile.all_weight_bytes(0, stop) for stop in bounds]
         return weights
 
 
@@ -181,8 +187,8 @@ def best_cuts(stages: Sequence[Floats]) -> list[int] | None:
 def fastest_ring(costs: Costs, needs: Floats, fewest: int) -> Ring | None:
     """The fastest ring of at least `fewest` nodes in which each stage's `needs` fit, or None.
 
-    A single node wins if one is allowed and holds the model. Otherwise a small cluster is searched
-    exhaustively, and a large one by beam search and then local search.
+    A single node wins if one is allowed and holds the model without offloading. Otherwise a small
+    cluster is searched exhaustively, and a large one by beam search and then local search.
     """
     tables = [costs.stage_seconds(node, needs) for node in costs.nodes]
     # By ring prefix: the least seconds in which its nodes cover the layers up to each bound.
@@ -200,7 +206,7 @@ def fastest_ring(costs: Costs, needs: Floats, fewest: int) -> Ring | None:
         return min((rank(ring) for ring in rings if len(ring) >= fewest), default=(np.inf, ()))
 
     count = len(tables)
-    best = best_of(list(reached))
+    best = best_of([] if costs.offloads else list(reached))
     if best[0] == np.inf and count <= MAX_EXHAUSTIVE_NODES:
         best = best_of(r for size in range(count) for r in permutations(range(count), size + 1))
     elif best[0] == np.inf:
