@@ -12,7 +12,7 @@ COMMANDS = frozenset(
     {
         *("start", "demo", "key", "status", "chat", "models", "pull", "rm", "load", "unload"),
         *("plan", "invite", "join", "doctor", "bench", "service", "launch", "stop", "logs"),
-        *("clear-cache", "requests", "cancel"),
+        *("clear-cache", "requests", "cancel", "search"),
         *("--help", "--install-completion", "--show-completion"),
     }
 )

@@ -40,6 +40,7 @@ class FailureKind(IntEnum):
     ITEM_NOT_FOUND = 404, "item_not_found"
     RESPONSE_NOT_FOUND = 404, "previous_response_not_found"
     WRONG_METHOD = 405
+    SETTINGS_CHANGED = 412, "settings_changed"
     TOO_LARGE = 413
 
     # A user has stopped the work. Not a 409 or a 503, which the vendors' SDKs would send again.
@@ -76,6 +77,7 @@ class FailureKind(IntEnum):
     MODEL_CHANGED = 503, "model_changed"
     WEIGHTS_UNAVAILABLE = 503, "weights_unavailable"
     DOWNLOADS_OFF = 503, "downloads_off"
+    HUB_UNAVAILABLE = 503, "hub_unavailable"
     DISK_ERROR = 503, "disk_error"
     GROUP_FAILED = 503, "group_failed"
 

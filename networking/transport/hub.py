@@ -7,8 +7,10 @@ import re
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
@@ -46,6 +48,33 @@ class RateLimited(Interrupted):
     """The Hub answered 429."""
 
 
+@dataclass(frozen=True)
+class RepoFile:
+    """What the Hub lists of a file. A mirror may give neither value."""
+
+    size: int | None = None
+    content_id: str | None = None  # Its SHA-256 if it is in Git LFS, and else its Git blob id.
+
+
+@dataclass(frozen=True)
+class RepoListing:
+    """The files of one commit, by name."""
+
+    repo: str
+    commit: str
+    files: dict[str, RepoFile]
+
+
+@dataclass(frozen=True)
+class FoundRepo:
+    """One result of a search."""
+
+    id: str
+    downloads: int  # In the last 30 days.
+    names: tuple[str, ...]  # Of its files. Empty if the Hub gave none.
+    config: dict[str, Any]  # The few keys of its config.json that the Hub indexes.
+
+
 def is_repo_id(name: str) -> bool:
     """Whether `name` is a valid repo id of the form `owner/name`."""
     try:
@@ -66,13 +95,48 @@ def cached_snapshots(marker: str) -> dict[str, Path]:
     return {repo: Path(path).parent for repo, path in found.items() if isinstance(path, str)}
 
 
-def list_files(repo: str, commit: str | None) -> tuple[str, list[str]]:
-    """The hash and the file names of `commit`, or of the main branch's head if it is None."""
+def list_files(repo: str, commit: str | None, *, with_metadata: bool = False) -> RepoListing:
+    """The files of `commit`, or of the main branch's head if it is None."""
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with _translate_errors():
-        info = hf.model_info(repo, revision=commit, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        info = hf.model_info(repo, revision=commit, timeout=timeout, files_metadata=with_metadata)
     if not info.sha:
         raise HubUnavailable("it names no commit")
-    return info.sha, [file.rfilename for file in info.siblings or []]
+    files = {
+        file.rfilename: RepoFile(file.size, file.lfs.sha256 if file.lfs else file.blob_id)
+        for file in info.siblings or []
+    }
+    return RepoListing(repo, info.sha, files)
+
+
+def search(text: str, tag: str, limit: int, timeout: float) -> list[FoundRepo]:
+    """The most downloaded repos with `tag` whose ids match `text`.
+
+    This is the first request of `hf.list_models`, which itself retries for long when offline.
+    """
+    expand = ["config", "downloads", "siblings"]
+    query: dict[str, Any] = {"search": text, "filter": tag, "sort": "downloads", "limit": limit}
+    with _translate_errors():
+        response = hf.get_session().get(
+            f"{constants.ENDPOINT}/api/models",
+            params=query | {"expand": expand},
+            headers=build_hf_headers(library_name="ringlet"),
+            timeout=timeout,
+        )
+        hf_raise_for_status(response)
+    try:
+        return [
+            FoundRepo(
+                info.id,
+                int(info.downloads or 0),
+                tuple(str(file.rfilename) for file in info.siblings or []),
+                dict(info.config or {}),
+            )
+            for info in (hf.ModelInfo(**item) for item in response.json()[:limit])  # type: ignore[no-untyped-call]
+            if is_repo_id(info.id)
+        ]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise HubUnavailable("its answer is not a list of models") from error
 
 
 def read(repo: str, commit: str, name: str, span: range, *, ranged: bool) -> tuple[bytes, int]:

@@ -2,7 +2,7 @@
 
 The commands:
 
-- start, status, chat, plan, bench, demo: the command of the same name
+- start, status, chat, search, plan, bench, demo: the command of the same name
 - models: `models`, `load`, `unload`, `pull`, `rm` and `clear-cache`
 - pairing: `invite`, `join` and `key`, with their networking in invitations
 - requests: `requests` and `cancel`
@@ -38,6 +38,7 @@ from node.cli import (
     plan,
     requests,
     running,
+    search,
     service,
     start,
     status,
@@ -84,6 +85,7 @@ for command in (
     bench.bench,
     doctor.doctor,
     models.models,
+    search.search,
     plan.plan,
     models.load,
     models.unload,

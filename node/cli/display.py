@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
@@ -20,12 +21,36 @@ _PIPE_WIDTH = 1000  # Columns, so that a pipe gets one line a row.
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    (Console() if Console().is_terminal else Console(width=_PIPE_WIDTH)).print(
+        _table(headings, rows)
+    )
+
+
+@contextmanager
+def changing_table(
+    headings: Sequence[str],
+) -> Iterator[Callable[[Sequence[Sequence[object]]], None]]:
+    """Give the block a function that sets the rows. A terminal shows each set, a pipe the last."""
+    latest: list[Sequence[object]] = []
+    live = Live(transient=True, auto_refresh=False)
+
+    def show(rows: Sequence[Sequence[object]]) -> None:
+        latest[:] = rows
+        live.update(_table(headings, rows), refresh=True)
+
+    with live if live.console.is_terminal else nullcontext():
+        yield show
+    if latest:
+        print_table(headings, latest)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable("-" if cell in (None, "") else cell)) for cell in row))
-    (Console() if Console().is_terminal else Console(width=_PIPE_WIDTH)).print(table)
+    return table
 
 
 def format_time_left(seconds: float | None) -> str:

@@ -182,20 +182,28 @@ def pull(
     cancel: Annotated[
         bool, typer.Option("--cancel", help="Stop every node's download of it instead.")
     ] = False,
+    update: Annotated[
+        bool, typer.Option("--update", help="Move every node to the repo's newest commit.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Fetch a whole copy of a model to this node."""
+    """Fetch a whole copy of a model to this node, or update it."""
     if cancel:
         _cancel_download(node, model, as_json)
         return
     try:
-        result = _post_with_progress(node, "Fetching", "/v1/models/pull", {"model": model})
+        body = {"model": model, "update": update}
+        result = _post_with_progress(node, "Fetching", "/v1/models/pull", body)
     except KeyboardInterrupt:
         echo("The node goes on downloading. To stop it, run this again with --cancel.", err=True)
         raise
     if as_json:
         echo_json(result)
     else:
+        if old := result.get("previous"):
+            new = result["commit"]
+            change = "is at its newest commit," if old == new else f"moved from {old[:7]} to"
+            echo(f"{result['model']} {change} {new[:7]}.")
         fetched = (
             f"Fetched {format_size(result['fetched'])}" if result["fetched"] else "Nothing to fetch"
         )

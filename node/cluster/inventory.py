@@ -51,6 +51,8 @@ class ModelCopy:
     replaces: tuple[str, ...] = ()
     size: int = 0  # Bytes of its files once it is whole.
     disk: int = 0  # Bytes of its files that are on disk.
+    is_staged: bool = False  # It is an update's download, and that update has not finished.
+    updated_at: float = 0.0  # When an update moved the cluster to these files, in Unix time.
 
     def has(self, fingerprint: str) -> bool:
         """Whether these are the files of `fingerprint`, which on a lone node is a stamp."""
@@ -107,12 +109,23 @@ class Inventory:
         return replace(self, version=self.version + 1)
 
 
-def preferred(copies: Iterable[ModelCopy]) -> ModelCopy | None:
-    """The copy to use: a user's folder before a download, whole before partial, then the newest."""
+def update_times(copies: Iterable[ModelCopy]) -> dict[str, float]:
+    """By stamp: the latest time at which, by any copy, an update moved to those files, or 0."""
+    return {c.stamp: c.updated_at for c in sorted(copies, key=lambda copy: copy.updated_at)}
 
-    def rank(copy: ModelCopy) -> tuple[bool, bool, int, float, str]:
+
+def preferred(copies: Iterable[ModelCopy]) -> ModelCopy | None:
+    """The copy to use: a user's folder, the latest update, whole before partial, then the newest.
+
+    The download of an update that has not finished comes last.
+    """
+    copies = list(copies)
+    times = update_times(copies)
+
+    def rank(copy: ModelCopy) -> tuple[bool, float, bool, bool, int, float, str]:
         share = ("none", "part", "whole").index(copy.share)
-        return copy.place == "model-dir", copy.may_be_completed, share, copy.modified, copy.stamp
+        choice = copy.place == "model-dir", times[copy.stamp], not copy.is_staged
+        return *choice, copy.may_be_completed, share, copy.modified, copy.stamp
 
     return max(copies, key=rank, default=None)
 
@@ -125,11 +138,14 @@ def are_same_files(one: str, other: str, copies: Iterable[ModelCopy]) -> bool:
 def is_outdated(fingerprint: str, copies: Collection[ModelCopy]) -> bool:
     """Whether a model that was loaded with `fingerprint` must be loaded again, given its copies.
 
-    It must if the preferred copy has replaced those files, or if no node has them any more. A copy
-    that merely arrives with a node proves nothing: an equal folder has another fingerprint until
-    it has been compared. A folder that is gone or half written leaves the model serving.
+    It must if an update or the preferred copy has replaced those files, or if no node has them any
+    more. A copy that merely arrives with a node proves nothing: an equal folder has another
+    fingerprint until it has been compared. A folder that is gone or half written leaves the model
+    serving.
     """
     best = preferred(copies)
+    if best and update_times(copies)[best.stamp] and fingerprint.startswith(_HUB_PREFIX):
+        return not best.has(fingerprint)
     if not best or best.share != "whole" or best.has(fingerprint):
         return False
     return fingerprint in best.replaces or not any(copy.has(fingerprint) for copy in copies)

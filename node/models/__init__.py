@@ -5,9 +5,11 @@
 - catalog: the copies that all nodes announce, and which of them the cluster uses
 - local_store: this node's copies, and the RPCs with which peers read them
 - downloader: fetches missing manifests and weights from peers or the Hugging Face Hub
+- updates: moves every node to a repo's newest commit
 - transfers: those fetches' progress, failures and cancellation, and the locks that keep them apart
 - states: whether a node has none, part or all of a model, for lists
 - folder_comparison: whether a local folder can be loaded in place of a peer's
+- hub_results: which results of a search of the Hub can be loaded
 - suggestions: models to recommend to a cluster that has none
 - storage/: the files on disk and on the Hub
 

@@ -1,13 +1,15 @@
 """The models that the cluster knows, and which copy of each it uses."""
 
 import difflib
+from contextlib import suppress
 
-from inference.core.concurrency import within
+from inference.core.concurrency import together, within
 from inference.core.failures import Failure, FailureKind
 from networking.transport.hub import is_repo_id
 from node.base.config import Config
 from node.cluster.inventory import ModelCopy, ModelRevision, preferred
 from node.cluster.messages import NodeState
+from node.cluster.methods import Method
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.models.downloader import WeightDownloader, downloads_are_off
@@ -15,6 +17,9 @@ from node.models.local_store import FINGERPRINT, LocalModel, LocalModelStore
 from node.settings.sync import with_settings_problem
 
 LOSS_NOTICE_SECONDS = 3.0
+PEER_SCAN_SECONDS = 2.0  # The longest that an unknown name waits for peers to look at their disks.
+
+RESCAN = Method[None, None]("rescan", None, None)
 
 
 async def notice_loss(view: ClusterView, members: set[str]) -> bool:
@@ -39,6 +44,7 @@ class Catalog:
         self._config, self._view, self._rpc = config, view, rpc
         self._local_store, self._downloader = local_store, downloader
         self._origins: dict[str, str] = {}  # By model: the node in whose folder it was last seen.
+        rpc.serve(RESCAN, lambda _: local_store.rescan())
 
     def ids(self) -> list[str]:
         return sorted(
@@ -62,10 +68,25 @@ class Catalog:
         deleted = not best.may_be_completed and self._origins.get(model) in self._view.nodes
         return None if deleted and not self._view.placements(model) else (node, best)
 
-    async def locate(self, model: str, by_owner: bool = False) -> tuple[str, ModelCopy]:
-        """Like `preferred_copy`, but rescans and asks the Hub before it raises a Failure."""
+    async def look_for(self, model: str) -> None:
+        """If no node has announced `model`, have each look at its disk: the folder may be new."""
+
+        async def ask(node: str) -> None:
+            with suppress(Failure):
+                await self._rpc.call(node, RESCAN, None)
+
+        async def ask_peers() -> None:
+            await together(*map(ask, self._view.nodes.keys() - {self._view.own.id}))
+            await self._view.membership.refresh()
+
         if not self.preferred_copy(model):
             await self._local_store.rescan()
+        if not self.preferred_copy(model):
+            await within(PEER_SCAN_SECONDS, ask_peers())
+
+    async def locate(self, model: str, by_owner: bool = False) -> tuple[str, ModelCopy]:
+        """Like `preferred_copy`, but rescans and asks the Hub before it raises a Failure."""
+        await self.look_for(model)
         if not self.preferred_copy(model) and is_repo_id(model):
             if not (by_owner or self.may_download(model)):
                 raise downloads_are_off(model)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import NoReturn
+from functools import partial
+from typing import NoReturn, TypeVar
 
 from inference.core.concurrency import race, together
 from inference.core.failures import Failure, FailureKind
@@ -24,6 +25,7 @@ from node.models.storage import hub
 from node.models.storage.entry import StoreEntry
 from node.models.storage.hub import (
     Pause,
+    Wait,
     download_manifest,
     download_pieces,
     hub_errors_as_failures,
@@ -34,6 +36,8 @@ from node.models.storage.pieces import RUN_BYTES, Chunk, Piece, runs, size_of
 from node.models.transfers import MANIFEST_RANGE, RangeLocks, TransferMeter, Transfers
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FETCH_WORKERS = 4  # Requests in flight for one model.
 MAX_REQUEST_BYTES = 2**30  # Of one request to the Hub, whose rate limits count requests.
@@ -140,6 +144,14 @@ class WeightDownloader:
 
     async def _manifest_from_hub(self, repo: str, commit: str | None) -> StoreEntry | None:
         """Download a manifest into the store. None if there is no such repo."""
+        if not (manifest := await self.ask_hub(repo, partial(download_manifest, repo, commit))):
+            return None
+        entry = await self._add(manifest)
+        await self._view.membership.refresh()  # So that peers ask this node, not the Hub.
+        return entry
+
+    async def ask_hub(self, repo: str, request: Callable[[Wait], T]) -> T:
+        """Run the blocking `request` as a download of `repo`, whose pauses show and can end."""
         meter, finished, loop = TransferMeter(repo), threading.Event(), asyncio.get_running_loop()
 
         def wait(pause: Pause) -> None:
@@ -147,18 +159,13 @@ class WeightDownloader:
             if finished.wait(pause.seconds):
                 raise asyncio.CancelledError
 
-        job = loop.run_in_executor(self._manifest_threads, download_manifest, repo, commit, wait)
+        job = loop.run_in_executor(self._manifest_threads, request, wait)
         try:
             with self._transfers.track(meter):
                 work = race(job, self._publish_progress())
-                manifest = await self._transfers.cancellable(repo, work)
+                return await self._transfers.cancellable(repo, work)
         finally:
             finished.set()
-        if not manifest:
-            return None
-        entry = await self._add(manifest)
-        await self._view.membership.refresh()  # So that peers ask this node, not the Hub.
-        return entry
 
     async def fill(
         self, entry: StoreEntry, wanted: Collection[Piece], *, may_download: bool

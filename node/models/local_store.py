@@ -157,6 +157,10 @@ class LocalModelStore:
         folder.fingerprint = identity.revision(folder.model).fingerprint
         await self.rescan()
 
+    def copies_of(self, model: str) -> list[LocalModel]:
+        """This node's copies of `model`, as of the last scan."""
+        return [local for copy, local in self._copies if copy.model == model]
+
     def own_folder(self, model: str) -> ModelFolder | None:
         """The usable folder of `model` in a --model-dir, if there is one."""
         return next((f for f in self._usable_folders(model) if f.place == "model-dir"), None)

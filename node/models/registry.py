@@ -39,6 +39,7 @@ from node.models.storage.manifest import (
 )
 from node.models.storage.pieces import pieces_in, size_of
 from node.models.transfers import CANCEL_DOWNLOADS, CancelDownloads, Transfers
+from node.models.updates import ModelUpdater, PullResult
 
 log = logging.getLogger(__name__)
 
@@ -79,15 +80,18 @@ class ModelRegistry:
         self._on_disk = self._local_store.on_disk
         self._catalog = catalog = Catalog(config, view, rpc, self._local_store, self._downloader)
         self.ids, self.copies, self.not_found = catalog.ids, catalog.copies, catalog.not_found
+        self.look_for, self.preferred_copy = catalog.look_for, catalog.preferred_copy
+        self._updater = ModelUpdater(view, rpc, catalog, self._local_store, self._downloader)
         self._input_processors = VersionedCache[InputProcessor](MAX_CACHED_TOKENIZERS)
         self._summaries = VersionedCache[ModelSummary](MAX_CACHED_DESCRIPTIONS)
         self._profiles = VersionedCache[ModelProfile](MAX_CACHED_DESCRIPTIONS)
         self._rank_profiles = VersionedCache[RankProfile | str](MAX_CACHED_DESCRIPTIONS)
-        self._pulling = SingleFlight[int]()
+        self._pulling = SingleFlight[PullResult]()
 
     async def run(self) -> None:
         await self._on_disk(self._local_store.store.remove_leftovers)
-        await together(_periodically(self.rescan), _periodically(self._comparer.compare_loaded))
+        jobs = self.rescan, self._comparer.compare_loaded, self._updater.settle
+        await together(*map(_periodically, jobs))
 
     async def rescan(self) -> None:
         await self._local_store.rescan()
@@ -177,11 +181,18 @@ class ModelRegistry:
         revision = await self._catalog.revision(model)
         may_download = self._catalog.may_download(model)
         local = await self._downloader.manifest(revision, may_download=may_download)
-        fingerprint = revision.fingerprint
-        folder = await self._loadable_path(local)
+        return await self.describe_copy(local, revision, await self._loadable_path(local))
+
+    async def describe_copy(
+        self, local: LocalModel, revision: ModelRevision, folder: Path
+    ) -> ModelInfo:
+        """Like `describe`, for files that the cluster need not use. Loaders read `folder`."""
+        model, fingerprint = revision.model, revision.fingerprint
         card = await self._parse(read_card, folder)
         dtype = _cluster_dtype(list(self._view.nodes.values()), card.quantized)
-        kind = await self.kind(model)
+        summary = await self._on_disk(summarize, local.path, local.names)
+        with malformed_as_unusable():
+            kind = kind_of(summary.config, summary.files, model)
         profile = await self._profiles.get(
             (model, dtype), fingerprint, lambda: self._profile(local, folder, kind, dtype)
         )
@@ -238,32 +249,47 @@ class ModelRegistry:
         """A folder with all the weights, for a model that runs on this node alone."""
         local = await self._whole_source(model)
         if isinstance(local, StoreEntry):
-            await self._check_fit(model, self._view.own.budget)
+            await self._check_fit(local, self._view.own.budget)
             await self._fill_whole(local, self._catalog.may_download(model))
         return await self._loadable_path(local)
 
-    async def pull(self, model: str, *, by_owner: bool = False) -> int:
-        """Give this node a whole copy, and return the bytes fetched.
+    async def pull(self, model: str, *, by_owner: bool = False, update: bool = False) -> PullResult:
+        """Give this node a whole copy. With `update`, first move all nodes to the newest commit.
 
         With `by_owner`, this works with downloads off, and for a model that does not fit yet.
         """
 
-        async def fetch() -> int:
-            local = await self._whole_source(model, by_owner)
-            if not isinstance(local, StoreEntry):
-                return 0
+        async def check_fit(local: LocalModel) -> None:
             if not by_owner:
-                await self._check_fit(model, sum(n.budget for n in self._view.nodes.values()))
-            await self._on_disk(local.mark_pulled)
-            fetched = await self._fill_whole(local, by_owner or self._catalog.may_download(model))
-            await self._view.membership.refresh()
-            return fetched
+                await self._check_fit(local, sum(n.budget for n in self._view.nodes.values()))
 
-        if (model, by_owner) not in self._pulling.keys and len(self._pulling.keys) >= MAX_PULLS:
+        async def check_new(local: LocalModel) -> None:
+            await check_fit(local)
+            folder = await self._loadable_path(local)
+            info = await self.describe_copy(local, ModelRevision(model, local.stamp), folder)
+            if info.kind.generates:
+                await self._backend.tokenizer(folder)
+
+        async def fetch() -> PullResult:
+            moved = await self._updater.update(model, by_owner, check_new) if update else None
+            if moved and moved.fetched is not None:
+                return moved
+            local, fetched = await self._whole_source(model, by_owner), 0
+            if isinstance(local, StoreEntry):
+                await check_fit(local)
+                await self._on_disk(local.mark_pulled)
+                may_download = by_owner or self._catalog.may_download(model)
+                fetched = await self._fill_whole(local, may_download)
+                await self._view.membership.refresh()
+            commit = ModelRevision(model, local.stamp).commit
+            return PullResult(moved.previous if moved else commit, commit, fetched)
+
+        key = model, by_owner, update
+        if key not in self._pulling.keys and len(self._pulling.keys) >= MAX_PULLS:
             message = f"This node is pulling {MAX_PULLS} models, its limit. Wait for one to finish."
             raise Failure(FailureKind.BUSY, message)
         return await self._pulling.run(
-            (model, by_owner), lambda: self._transfers.attempt(model, self._despite_losses(fetch))
+            key, lambda: self._transfers.attempt(model, self._despite_losses(fetch))
         )
 
     async def cancel_downloads(self, model: str, *, is_removal: bool = False) -> list[str]:
@@ -346,8 +372,9 @@ class ModelRegistry:
         wanted = pieces_in(await self._on_disk(entry.tensors))
         return await self._downloader.fill(entry, wanted, may_download=may_download)
 
-    async def _check_fit(self, model: str, budget: int) -> None:
-        if (size := (await self.summary(model)).size) > budget:
+    async def _check_fit(self, local: LocalModel, budget: int) -> None:
+        model, summary = local.model, await self._on_disk(summarize, local.path, local.names)
+        if (size := summary.size) > budget:
             message = (
                 f"{model!r} has {format_size(size)} ({size} bytes) of weights, and there is room "
                 f"for {format_size(budget)} ({budget} bytes). Raise --memory, or use a smaller one."

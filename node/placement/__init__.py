@@ -13,6 +13,7 @@
 - reasons: explains a placement to users, and records loads in the cluster's history
 - background: preloads pinned models, and moves idle ones when a node joins
 - listing: where each model would run, for model lists and `node plan`
+- hub_search: finds models on the Hub, and plans each from its headers
 - offline: plans for hypothetical Macs, with no running node
 
 Within `node`, this package may import base, cluster, settings, models, memory and workers.

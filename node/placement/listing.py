@@ -105,7 +105,10 @@ class ModelListing:
 
     async def plan(self, model: str) -> PlanReport:
         """Report how `model` would fit if only pinned models stayed. It may fetch the manifest."""
-        requirements = await self._requirements(model)
+        return await self.report(model, await self._requirements(model))
+
+    async def report(self, model: str, requirements: ModelRequirements) -> PlanReport:
+        """Like `plan`, for a model whose `requirements` are known."""
         context = min(
             requirements.context, self._pool.context_setting(model) or requirements.context
         )

@@ -13,6 +13,7 @@ from inference.core.spec import ModelKind
 from inference.processing.model_card import read_card, read_input_limit
 from networking.transport.hub import is_repo_id
 from node.base.config import UsageError
+from node.cluster.inventory import preferred
 from node.models.storage.entry import StoreEntry
 from node.models.storage.folders import ModelFolder, find_folders
 from node.models.storage.hub import download_manifest
@@ -60,7 +61,8 @@ def _on_this_machine(
         if folder.model == model:
             folder.check()
             return folder
-    return next((entry for entry in WeightStore(home).entries() if entry.model == model), None)
+    entries = {entry.copy: entry for entry in WeightStore(home).entries() if entry.model == model}
+    return entries[best] if (best := preferred(entries)) else None
 
 
 def _from_hub(model: str, store: WeightStore) -> StoreEntry:

@@ -16,6 +16,7 @@ from node.models.registry import ModelRegistry
 from node.models.resolver import DraftResolver, ModelResolver
 from node.placement.autoscaler import Autoscaler
 from node.placement.background import preload, rebalance
+from node.placement.hub_search import HubSearch
 from node.placement.listing import ModelListing
 from node.placement.placer import Placer
 from node.placement.planner import Planner
@@ -50,6 +51,7 @@ class Services:
         self.planner = Planner(self.pool, self.registry, self.profiler)
         drafts = DraftResolver(self.settings, self.resolver, self.registry)
         self.listing = ModelListing(self.pool, self.registry, drafts, self.planner, self.profiler)
+        self.search = HubSearch(config, self.pool, self.registry, self.listing)
         self.placer = Placer(self.pool, self.registry, drafts, self.planner)
         self.autoscaler = Autoscaler(self.pool, self.placer)
         self.ingress = Ingress(self.pool, self.registry, self.resolver, self.placer)

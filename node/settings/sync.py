@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import hashlib
 import logging
 from typing import Any
 
@@ -45,6 +46,7 @@ class Settings:
         self._disk_problem: str | None = None  # Why the files are behind the settings in force.
         self._peer_ledgers: dict[str, Ledger] = {}
         self._syncing, self._changed = asyncio.Lock(), asyncio.Event()
+        self._patching = asyncio.Lock()
         self.all = AllSettings()
         self._cached_index = SettingsIndex(self.all, ())
         self._apply(self._save((), {}))  # Blocking, so that the first request has the settings.
@@ -59,6 +61,11 @@ class Settings:
     def warnings(self) -> list[str]:
         """What is valid in the settings, and yet has no effect."""
         return self._index().warnings
+
+    @property
+    def version(self) -> str:
+        """A digest of the values in force, on which all nodes that have them agree."""
+        return hashlib.sha256(repr(values_of(self._ledger)).encode()).hexdigest()[:32]
 
     async def run(self) -> None:
         await together(self._watch_file(), self._watch_members(), self._log_warnings())
@@ -79,12 +86,21 @@ class Settings:
         cleared = {other: dict.fromkeys(fields) for other in overridden}
         await self.patch({"models": cleared | {table: fields}})
 
-    async def patch(self, tables: dict[str, Any]) -> None:
+    async def patch(self, tables: dict[str, Any], if_version: str | None = None) -> None:
         """Change the values that `tables` has. None deletes a value, or a whole table.
 
-        Raises a Failure, and changes nothing, if this node cannot store the result.
+        Raises a Failure, and changes nothing, if this node cannot store the result, or if the
+        settings' `version` is not `if_version`.
         """
-        await self._sync((), {})
+        async with self._patching:
+            await self._sync((), {})
+            if if_version not in (None, self.version):
+                message = "The settings have changed since you read them. Read them again."
+                raise Failure(FailureKind.SETTINGS_CHANGED, message)
+            await self._sync((), self._validated_changes(tables))
+        await self._replicate()
+
+    def _validated_changes(self, tables: dict[str, Any]) -> dict[Key, Any]:
         given, known = flattened(tables), values_of(self._ledger)
         replaced = (key for key in known if any(key[: n + 1] in given for n in range(len(key))))
         changes = dict.fromkeys(replaced) | {k: v for k, v in given.items() if v is not None}
@@ -97,8 +113,7 @@ class Settings:
             settings_of(after)
         except BadSetting as error:
             raise Failure(FailureKind.INVALID, f"{error}.", ".".join(error.key)[:200]) from error
-        await self._sync((), changes)
-        await self._replicate()
+        return changes
 
     def _index(self) -> SettingsIndex:
         ids = {model for node in self._view.nodes.values() for model in node.inventory.models}

@@ -7,7 +7,15 @@ import select
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from socketserver import StreamRequestHandler, ThreadingTCPServer
+from urllib.parse import parse_qs
+
+LFS_BYTES = 2**16  # Weights, and any larger file, are listed as being in Git LFS.
+
+
+def commit_of(folder):
+    return hashlib.sha1(bytes(folder)).hexdigest()
 
 
 class Hub(ThreadingHTTPServer):
@@ -15,7 +23,9 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.repos = {}  # Folders by repo id.
+        self.repos = {}  # Folders by repo id. To make a new commit, put another folder here.
+        self.commits = {}  # The folders that have been listed, by commit.
+        self.searches = []  # The parameters of each.
         self.gated = set()  # The ids of repos whose files are refused with 401.
         self.sent = []  # The repo, file and number of bytes of each answer.
         # Injects faults: called before each file is sent, with the first byte asked for. It may
@@ -44,25 +54,45 @@ class Hub(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """Answers the Hub's routes for a repo's info and for its files, with byte ranges."""
+    """Answers the Hub's routes for a search, a repo's info and its files, with byte ranges."""
 
     def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        match = re.fullmatch(r"/(api/models|blobs)?/?([^/]+/[^/]+)(?:/\w+/\w+/?(.*))?", path)
-        route, repo, name = match.groups() if match else (None, None, None)
+        hub, (path, _, query) = self.server, self.path.partition("?")
+        if path == "/api/models":
+            return self._search(parse_qs(query))
+        match = re.fullmatch(r"/(api/models|blobs)?/?([^/]+/[^/]+)(?:/\w+/(\w+)/?(.*))?", path)
+        route, repo, commit, name = match.groups() if match else (None,) * 4
         if repo not in hub.repos:
             return self._respond(404, {"X-Error-Code": "RepoNotFound"})
-        folder = hub.repos[repo]
+        hub.commits[commit_of(hub.repos[repo])] = hub.repos[repo]
+        if not (folder := hub.commits.get(commit) if commit else hub.repos[repo]):
+            return self._respond(404, {"X-Error-Code": "RevisionNotFound"})
         if route == "api/models":
-            names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
-            commit = hashlib.sha1(bytes(folder)).hexdigest()
-            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in names]}
+            siblings = _siblings(folder, with_metadata="blobs" in parse_qs(query))
+            info = {"id": repo, "sha": commit_of(folder), "siblings": siblings}
             return self._respond(200, {}, json.dumps(info).encode())
         if repo in hub.gated:
             return self._respond(401, {"X-Error-Code": "GatedRepo"})
         if not route:  # The real Hub redirects to its CDN in the same way.
             return self._respond(302, {"Location": f"/blobs{path}"})
         return self._file(repo, folder / name)
+
+    def _search(self, query):
+        """Repos whose ids have the text, the first most popular. Those of mlx/ have its tag."""
+        hub, found = self.server, []
+        hub.searches.append(query)
+        for rank, (repo, folder) in enumerate(hub.repos.items()):
+            has_tag = query["filter"] != ["mlx"] or repo.startswith("mlx/")
+            if has_tag and query["search"][0].lower() in repo.lower():
+                config = json.loads((folder / "config.json").read_text())
+                indexed = {key: config[key] for key in config.keys() & {"model_type"}}
+                fields = {
+                    "downloads": 1000 - rank,
+                    "siblings": _siblings(folder),
+                    "config": indexed,
+                }
+                found.append({"id": repo} | {k: fields[k] for k in fields.keys() & query["expand"]})
+        return self._respond(200, {}, json.dumps(found[: int(query["limit"][0])]).encode())
 
     def _file(self, repo, path):
         size = path.stat().st_size
@@ -89,6 +119,22 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def _siblings(folder, with_metadata=False):
+    """A repo's files, in the shape that huggingface_hub's ModelInfo reads."""
+    found = []
+    for path in filter(Path.is_file, folder.rglob("*")):
+        found.append(entry := {"rfilename": str(path.relative_to(folder))})
+        if with_metadata:
+            size = len(data := path.read_bytes())
+            if path.suffix == ".safetensors" or size > LFS_BYTES:
+                digest = hashlib.sha256(data).hexdigest()
+                data = f"oid sha256:{digest}".encode()  # Git has only a pointer.
+                entry["lfs"] = {"size": size, "sha256": digest, "pointerSize": len(data)}
+            blob = hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+            entry |= {"size": size, "blobId": blob}
+    return found
 
 
 class SocksProxy(ThreadingTCPServer):

@@ -1,6 +1,8 @@
-"""The handlers that manage a model: plan, load and unload it, and pull or remove its files."""
+"""The handlers that manage a model: find, plan, load and unload it, and pull or remove it."""
 
-from contextlib import suppress
+import json
+from contextlib import aclosing, suppress
+from dataclasses import asdict
 from typing import Annotated
 
 from aiohttp import web
@@ -12,9 +14,12 @@ from node.api.admin.cluster import describe_placement
 from node.api.common.body import Body, Json
 from node.api.common.client import is_local
 from node.api.common.http import SERVICES, read_json
+from node.api.common.streaming import stream
 from node.api.ollama.body import CopyBody, ModelBody
+from node.api.openai.completion_base import error_body
 from node.cluster.messages import Phase, PipelineStatus
 from node.models.states import NodeDisks
+from node.placement.hub_search import MAX_RESULTS, SearchResults
 from node.placement.policy.report import as_json
 from node.serving.services import Services
 from node.settings.names import Names, match_ignoring_case, without_latest
@@ -26,9 +31,23 @@ READ_ONLY_PLACES = {"model-dir": "a --model-dir", "cache": "the Hugging Face cac
 
 
 class StoredModelBody(Body):
-    """The model to pull, to stop downloading, or to remove."""
+    """The model to stop downloading, or to remove."""
 
     model: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class PullBody(StoredModelBody):
+    """The model to pull. With `update`, every node moves to its repo's newest commit."""
+
+    update: bool = False
+
+
+class SearchBody(Body):
+    """Words of a repo's id. With `stream`, each event has the results with the fits so far."""
+
+    query: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+    limit: int = Field(10, ge=1, le=MAX_RESULTS)
+    stream: bool = False
 
 
 class PlanBody(Body):
@@ -55,11 +74,50 @@ class UnloadBody(Body):
     force: bool = False
 
 
+class _SearchStream:
+    """The StreamWriter of a search's server-sent events."""
+
+    stream_type = "text/event-stream"
+
+    def opening(self) -> str:
+        return ""
+
+    def frames(self, event: SearchResults) -> str:
+        end = "data: [DONE]\n\n" if event.is_complete else ""
+        return f"data: {json.dumps(asdict(event))}\n\n{end}"
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def failure_frames(self, failure: Failure) -> str:
+        return f"data: {json.dumps(error_body(failure))}\n\n"
+
+    def streams_failure(self, failure: Failure) -> bool:
+        return False
+
+
+async def _resolve(services: Services, name: str) -> str:
+    """The id that `name` stands for, even if its folder was added to some node a moment ago."""
+    await services.registry.look_for(services.resolver.resolve(name))
+    return services.resolver.resolve(name)
+
+
+@routes.post("/v1/models/search")
+async def search(request: web.Request) -> web.StreamResponse:
+    """Search Hugging Face for models that can be loaded, and say whether each fits this cluster."""
+    body, services = SearchBody.parse(await read_json(request)), request.app[SERVICES]
+    states = services.search.run(body.query, body.limit, by_owner=is_local(request))
+    if body.stream:
+        return await stream(request, _SearchStream(), states)
+    async with aclosing(states):
+        return web.json_response(asdict([state async for state in states][-1]))
+
+
 @routes.post("/v1/cluster/plan")
 async def plan(request: web.Request) -> web.Response:
     """Whether a model fits, its cuts, longest context and rough speed. No weight is fetched."""
     body, services = PlanBody.parse(await read_json(request)), request.app[SERVICES]
-    model, registry = services.resolver.resolve(body.model), services.registry
+    model, registry = await _resolve(services, body.model), services.registry
     report = await services.listing.plan(model)
     is_here = any(copy.share == "whole" for _, copy in registry.copies(model))
     download = 0 if is_here else (await registry.summary(model)).size
@@ -70,7 +128,7 @@ async def plan(request: web.Request) -> web.Response:
 async def load(request: web.Request) -> web.Response:
     """Load a model, and answer with its first replica's placement."""
     body, services = LoadBody.parse(await read_json(request)), request.app[SERVICES]
-    model, view = services.resolver.resolve(body.model), services.view
+    model, view = await _resolve(services, body.model), services.view
     if body.pin is False:
         await _pin(services, model, False)
     spec = await services.placer.pipeline(model, body.min_nodes, body.mode, is_explicit_load=True)
@@ -107,12 +165,13 @@ async def _pin(services: Services, model: str, pin: bool) -> None:
 
 @routes.post("/v1/models/pull")
 async def pull(request: web.Request) -> web.Response:
-    """Download a whole copy of a model to this node."""
-    body, services = StoredModelBody.parse(await read_json(request)), request.app[SERVICES]
-    model = services.resolver.resolve(body.model)
-    fetched = await services.registry.pull(model, by_owner=is_local(request))
+    """Download a whole copy of a model to this node, or move the cluster to its newest commit."""
+    body, services = PullBody.parse(await read_json(request)), request.app[SERVICES]
+    model = await _resolve(services, body.model)
+    result = await services.registry.pull(model, by_owner=is_local(request), update=body.update)
     size = (await services.registry.summary(model)).size
-    return web.json_response({"model": model, "size": size, "fetched": fetched})
+    commits = {"previous": result.previous, "commit": result.commit} if body.update else {}
+    return web.json_response({"model": model, "size": size, "fetched": result.fetched, **commits})
 
 
 @routes.post("/v1/models/cancel")
@@ -161,8 +220,7 @@ async def delete(request: web.Request) -> web.Response:
 async def copy_model(request: web.Request) -> web.Response:
     """Ollama's copy. The new name is an alias, so no file is copied."""
     body, services = CopyBody.parse(await read_json(request)), request.app[SERVICES]
-    await services.registry.rescan()
-    model, ids = services.resolver.resolve(body.source), services.registry.ids()
+    model, ids = await _resolve(services, body.source), services.registry.ids()
     if model not in ids:
         raise services.registry.not_found(model)
     alias = without_latest(body.destination)

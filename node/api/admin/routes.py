@@ -16,6 +16,7 @@ from node.api.common.http import SERVICES, read_json
 from node.api.common.metrics import METRICS, NodeGauges
 from node.api.openai.completions import TextCompletion
 from node.cluster.keys import KeyRotation
+from node.settings.schema import AllSettings
 from node.settings.sync import Settings
 
 routes = web.RouteTableDef()
@@ -64,12 +65,21 @@ async def show_settings(request: web.Request) -> web.Response:
 
 @routes.patch("/v1/settings")
 async def change_settings(request: web.Request) -> web.Response:
-    """Change the given settings, for the whole cluster."""
+    """Change the given settings, for the whole cluster. If-Match may give an ETag that was read."""
     settings, body = request.app[SERVICES].settings, await read_json(request)
     # A client may send back the whole of a GET's reply, which has some fields that are no settings.
     remarks = ("file", "problem", "warnings")
-    await settings.patch({name: body[name] for name in body if name not in remarks})
+    # A proxy that compresses the reply makes its ETag weak.
+    etag = request.headers.get("If-Match", "*").removeprefix("W/").strip('"')
+    tables = {name: body[name] for name in body if name not in remarks}
+    await settings.patch(tables, None if etag == "*" else etag)
     return _settings_response(settings)
+
+
+@routes.get("/v1/settings/schema")
+async def settings_schema(request: web.Request) -> web.Response:
+    """The JSON Schema of the settings."""
+    return web.json_response(AllSettings.model_json_schema())
 
 
 def _settings_response(settings: Settings) -> web.Response:
@@ -77,7 +87,8 @@ def _settings_response(settings: Settings) -> web.Response:
     # "never" is held as infinity, which JSON cannot express.
     tables = json.loads(json.dumps(tables), parse_constant=lambda _: "never")
     remarks = {"file": str(settings.path), "problem": settings.problem}
-    return web.json_response(tables | remarks | {"warnings": settings.warnings})
+    headers = {"ETag": f'"{settings.version}"', "Cache-Control": "no-store"}
+    return web.json_response(tables | remarks | {"warnings": settings.warnings}, headers=headers)
 
 
 @routes.post("/clear-cache")

@@ -9,7 +9,8 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from node.cluster.inventory import Completeness, ModelCopy, ModelRevision
@@ -31,10 +32,8 @@ class PieceJournal:
         self._last_line_at, self._last_line = 0, b""
 
     def append(self, chunks: Iterable[Chunk]) -> None:
-        # Each line begins with its newline, so that it survives a torn one before it.
-        lines = (f"\n{c.checksum} {c.piece.start} {c.piece.stop} {c.piece.file};" for c in chunks)
         with self.path.open("ab") as file:
-            file.write("".join(lines).encode())
+            file.write(_journal_lines({chunk.piece: chunk.checksum for chunk in chunks}))
 
     def checksums(self) -> dict[Piece, str]:
         """Each recorded piece's checksum. Not a copy: later calls, on any thread, add to it."""
@@ -71,7 +70,8 @@ class Damaged(Exception):
 class StoreEntry:
     """The directory of one revision: manifest.json, the model's files, and the piece journal.
 
-    It has the same reading methods as `ModelFolder`. `path` is the folder to give a loader.
+    It has the same reading methods as `ModelFolder`. `path` is the folder to give a loader. The
+    files `pulled`, `staged` and `updated` are optional, and back the properties named after them.
     """
 
     def __init__(self, root: Path) -> None:
@@ -89,18 +89,24 @@ class StoreEntry:
         self.stamp = self.fingerprint = self.revision.fingerprint
 
     @staticmethod
-    def create(root: Path, manifest: ModelManifest, donor: "StoreEntry | None") -> None:
-        """Write an entry with no pieces, or hard-link those of a `donor` with the same weights."""
+    def create(
+        root: Path, manifest: ModelManifest, donors: Mapping[str, "Donor"], *, is_staged: bool
+    ) -> None:
+        """Write an entry. A weight file starts as a hard link to its donor, or else empty."""
         names = [file.name for file in manifest.files]
         if set(names) != {*files.small_files(names), *filter(files.is_weights, names)}:
             raise files.unusable("It lists a file that is no part of a model.")
         root.mkdir()
+        shared: dict[Piece, str] = {}
         size = size_of(pieces_in(tensors_of(manifest.files)))
         for file in manifest.files:
             path = root / "files" / file.name
             path.parent.mkdir(parents=True, exist_ok=True)
-            if donor and files.is_weights(file.name):
-                path.hardlink_to(donor.path / file.name)
+            if file.name in donors:
+                donor, name = donors[file.name]
+                path.hardlink_to(donor.path / name)
+                for piece, digest in donor.checksums_of(name).items():
+                    shared[Piece(file.name, piece.start, piece.stop)] = digest
             else:
                 _write_file(path, file.head, file.size)
         stored = vars(manifest.revision) | {
@@ -109,7 +115,9 @@ class StoreEntry:
             "files": {file.name: _signature(file) for file in manifest.files},
         }
         _write_file(root / "manifest.json", json.dumps(stored).encode())
-        _write_file(root / "journal", donor._journal.path.read_bytes() if donor else b"")
+        _write_file(root / "journal", _journal_lines(shared))
+        if is_staged:
+            _write_file(root / "staged", b"")
 
     @property
     def copy(self) -> ModelCopy:
@@ -125,6 +133,8 @@ class StoreEntry:
             self.modified,
             size=self._manifest_size + self._size,
             disk=self._manifest_size + written,
+            is_staged=self.is_staged,
+            updated_at=self.updated_at,
         )
 
     @property
@@ -139,6 +149,23 @@ class StoreEntry:
 
     def mark_pulled(self) -> None:
         (self.root / "pulled").touch()
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether an update made it, and has yet to move the cluster to it."""
+        return (self.root / "staged").exists() and not self.updated_at
+
+    @property
+    def updated_at(self) -> float:
+        """When an update moved the cluster to this revision, in Unix time. 0 if none did."""
+        with suppress(OSError, ValueError):
+            return float((self.root / "updated").read_bytes())
+        return 0.0
+
+    def mark_updated(self, when: float) -> None:
+        draft = self.root / f"updated.{os.getpid()}.{threading.get_ident()}"
+        _write_file(draft, repr(when).encode())
+        draft.replace(self.root / "updated")
 
     def files(self) -> list[ManifestFile]:
         """The small files and headers. Raises Damaged if any is not as it was written."""
@@ -163,6 +190,12 @@ class StoreEntry:
         """The checksum of each piece that has been written."""
         return self._journal.checksums()
 
+    def checksums_of(self, name: str) -> dict[Piece, str]:
+        """Like `recorded_checksums`, for one file."""
+        return {
+            p: digest for p, digest in dict(self._journal.checksums()).items() if p.file == name
+        }
+
     def read(self, pieces: Sequence[Piece]) -> list[Chunk]:
         """The chunks of those `pieces` that are written and still match their checksums."""
         recorded_checksums, chunks = self.recorded_checksums(), []
@@ -183,6 +216,15 @@ class StoreEntry:
                 file.flush()
                 os.fsync(file.fileno())
         self._journal.append(chunks)
+
+
+Donor = tuple[StoreEntry, str]  # An entry, and the name of one of its weight files.
+
+
+def _journal_lines(checksums: Mapping[Piece, str]) -> bytes:
+    # Each line begins with its newline, so that it survives a torn one before it.
+    lines = (f"\n{digest} {p.start} {p.stop} {p.file};" for p, digest in checksums.items())
+    return "".join(lines).encode()
 
 
 def _signature(file: ManifestFile) -> list[object]:

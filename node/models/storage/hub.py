@@ -1,14 +1,16 @@
 """Manifests and pieces from the Hugging Face Hub, and the backoff when it fails. Calls block."""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from inference.core.failures import Failure, FailureKind
 from networking.transport import hub
+from networking.transport.hub import RepoListing
 from node.cluster.inventory import ModelRevision
 from node.models.storage import files, pieces
 from node.models.storage.manifest import ManifestFile, ModelManifest
@@ -44,50 +46,65 @@ def pause_after(error: hub.Interrupted, failing_for: float, timeout: float) -> P
     return Pause(seconds, f"Hugging Face {reason}")
 
 
+Wait = Callable[[Pause], object]  # Sleeps through a pause, on any thread. It may raise instead.
+
+
 def download_manifest(
-    repo: str,
-    commit: str | None,
-    wait: Callable[[Pause], object] = lambda pause: time.sleep(pause.seconds),
+    repo: str, commit: str | None, wait: Wait = lambda pause: time.sleep(pause.seconds)
 ) -> ModelManifest | None:
-    """The manifest of `commit`, or else of the main branch. None if there is no such repo.
+    """The manifest of `commit`, or else of the main branch. None if there is no such repo."""
+    listing = list_commit(repo, commit, wait)
+    return read_manifest(listing, {}, wait) if listing else None
 
-    `wait` is called, from any thread, to sleep through each pause.
-    """
 
-    def with_retries(request: Callable[[], T], timeout: float = OUTAGE_SECONDS) -> T:
-        began = time.monotonic()
-        while True:
-            try:
-                return request()
-            except hub.Interrupted as error:
-                if not (pause := pause_after(error, time.monotonic() - began, timeout)):
-                    raise
-                wait(pause)
-
+def list_commit(
+    repo: str, commit: str | None, wait: Wait, *, with_metadata: bool = False
+) -> RepoListing | None:
+    """The files of `commit`, or else of the main branch. None if the Hub has no such thing."""
     with hub_errors_as_failures(repo):
         try:
             # No retries yet: on a node without internet, a mistyped id must be refused at once.
-            found_commit, names = with_retries(lambda: hub.list_files(repo, commit), timeout=0)
+            request = partial(hub.list_files, repo, commit, with_metadata=with_metadata)
+            return _with_retries(request, wait, timeout=0)
         except hub.NoSuchRepo:
             return None
 
-        def read(name: str, span: range, *, ranged: bool = True) -> tuple[bytes, int]:
-            return with_retries(lambda: hub.read(repo, found_commit, name, span, ranged=ranged))
 
-        def read_small_file(name: str) -> ManifestFile:
+def read_manifest(
+    listing: RepoListing, known: Mapping[str, ManifestFile], wait: Wait
+) -> ModelManifest:
+    """Download the small files and headers of `listing`, except those that are `known`."""
+    repo, commit, names = listing.repo, listing.commit, list(listing.files)
+
+    def read(name: str, span: range, *, ranged: bool = True) -> tuple[bytes, int]:
+        return _with_retries(lambda: hub.read(repo, commit, name, span, ranged=ranged), wait)
+
+    def read_file(name: str) -> ManifestFile:
+        if name in known:
+            return known[name]
+        if not files.is_weights(name):
             data, size = read(name, range(files.MAX_SMALL_BYTES), ranged=False)
             return ManifestFile(name, size, data)
+        first, size = read(name, range(pieces.LENGTH_BYTES))
+        length = pieces.header_length(name, first, size)
+        return ManifestFile(name, size, first + read(name, range(len(first), length))[0])
 
-        def read_header(name: str) -> ManifestFile:
-            first, size = read(name, range(pieces.LENGTH_BYTES))
-            length = pieces.header_length(name, first, size)
-            return ManifestFile(name, size, first + read(name, range(len(first), length))[0])
+    with hub_errors_as_failures(repo), ThreadPoolExecutor(THREADS) as pool:
+        found = list(pool.map(read_file, files.small_files(names)))
+        index = next((file.head for file in found if file.name == files.INDEX), None)
+        found += pool.map(read_file, files.weight_files(repo, names, index))
+    return ModelManifest(ModelRevision.on_hub(repo, commit), time.time(), tuple(found))
 
-        with ThreadPoolExecutor(THREADS) as pool:
-            found = list(pool.map(read_small_file, files.small_files(names)))
-            index = next((file.head for file in found if file.name == files.INDEX), None)
-            found += pool.map(read_header, files.weight_files(repo, names, index))
-        return ModelManifest(ModelRevision.on_hub(repo, found_commit), time.time(), tuple(found))
+
+def _with_retries(request: Callable[[], T], wait: Wait, timeout: float = OUTAGE_SECONDS) -> T:
+    began = time.monotonic()
+    while True:
+        try:
+            return request()
+        except hub.Interrupted as error:
+            if not (pause := pause_after(error, time.monotonic() - began, timeout)):
+                raise
+            wait(pause)
 
 
 def download_pieces(revision: ModelRevision, run: Sequence[Piece]) -> Generator[Chunk]:

@@ -16,8 +16,8 @@ from pathlib import Path
 from inference.core.failures import Failure, FailureKind
 from node.base.config import format_size
 from node.cluster.inventory import ModelRevision
-from node.models.storage.entry import Damaged, StoreEntry
-from node.models.storage.files import unusable
+from node.models.storage.entry import Damaged, Donor, StoreEntry
+from node.models.storage.files import is_weights, unusable
 from node.models.storage.manifest import ModelManifest, summarize
 from node.models.storage.pieces import checksum
 
@@ -60,28 +60,42 @@ class WeightStore:
             return None
         return entry
 
-    def add(self, manifest: ModelManifest) -> StoreEntry:
+    def add(
+        self,
+        manifest: ModelManifest,
+        donors: Mapping[str, Donor] | None = None,
+        is_staged: bool = False,
+    ) -> StoreEntry:
         """The entry of the manifest's revision, created if need be.
 
-        A new entry shares the pieces of any revision with the same weights.
+        A new entry shares weight files with `donors`, by default with any revision that has the
+        same weights.
         """
         revision, root = manifest.revision, self._root_of(manifest.revision)
         if entry := self.find(revision):
             return entry
         self.check_free_space(revision.model, sum(len(file.head) for file in manifest.files))
-        others = [e for e in self.entries() if e.model == revision.model and e.root != root]
-        same_weights = (
-            self.find(e.revision) for e in others if e.revision.has_weights_of(revision)
+        shared = self._with_same_weights(revision) if donors is None else donors
+        self._create_atomically(
+            root, lambda draft: StoreEntry.create(draft, manifest, shared, is_staged=is_staged)
         )
-        donor = max(
-            filter(None, same_weights), key=lambda e: len(e.recorded_checksums()), default=None
-        )
-        self._create_atomically(root, lambda staging: StoreEntry.create(staging, manifest, donor))
         return self._open_entry(root)[1]
 
+    def _with_same_weights(self, revision: ModelRevision) -> dict[str, Donor]:
+        others = [e for e in self.entries() if e.model == revision.model]
+        found = (self.find(e.revision) for e in others if e.revision.has_weights_of(revision))
+        donor = max(filter(None, found), key=lambda e: len(e.recorded_checksums()), default=None)
+        return {name: (donor, name) for name in filter(is_weights, donor.names)} if donor else {}
+
     def prune(self, entry: StoreEntry) -> None:
-        """Delete the other revisions of the entry's model, except those that were pulled."""
-        self.remove(lambda e: e.model == entry.model and e.root != entry.root and not e.pulled)
+        """Delete the other revisions of the entry's model, except pulled ones and updates."""
+
+        def is_unwanted(other: StoreEntry) -> bool:
+            is_kept = other.pulled or other.is_staged or other.updated_at > entry.updated_at
+            return other.model == entry.model and other.root != entry.root and not is_kept
+
+        if not entry.is_staged:
+            self.remove(is_unwanted)
 
     def remove(self, unwanted: Callable[[StoreEntry], bool]) -> int:
         """Delete the entries for which `unwanted` is true, and return the bytes freed."""
