@@ -2,7 +2,8 @@
 
 - stages: each stage held here, from its lease through loading to its release.
 - pipeline: one pipeline whose head is here, with its engine.
-- pipeline_manager: all of those, and the calls that reach them.
+- retirement: decides when such a pipeline ends.
+- pipeline_manager: all of those pipelines, and the calls that reach them.
 - prefill_pipeline: a pipeline that only computes long prompts, for one of those.
 - disk_tier: the prefix cache's disk tier, across nodes.
 - health_monitor: what this node publishes about its own load and condition.

@@ -21,7 +21,6 @@ from inference.core.failures import (
 from inference.core.jobs import Job, JobResult
 from inference.core.outputs import EngineOutput
 from inference.core.request import Tokens
-from inference.core.spec import PipelineSpec
 from inference.engine.head import Engine
 from inference.engine.stage import StageShard
 from inference.engine.stats import EngineStats
@@ -44,6 +43,7 @@ from node.cluster.messages import (
 )
 from node.memory.eviction import LINGER_SECONDS, UsageTracker, turn_seconds
 from node.memory.pool import MemoryPool, PipelineAllocator
+from node.workers import retirement
 from node.workers.prefill_pipeline import DecodingCopy, PrefillSharing
 from node.workers.stages import HeldStage, StageManager, logging_errors, release_everywhere
 from node.workers.tensor.group import GroupEngine, form_group
@@ -355,13 +355,12 @@ class Pipeline:
         It ends at once if a node is leaving and its requests fit on the other nodes.
         """
         while True:
-            while not (self._must_unload() or self._is_superseded()):
+            while not retirement.must_drain(inputs := self._retirement_inputs()):
                 await within(POLL_SECONDS, self._retiring.wait())
-            why = self._why_it_must_go()
+            why = retirement.why_it_drains(inputs)
             self._enter(Phase.DRAINING)
-            changed = self._view.until(lambda: self._can_hand_over() or self._is_needed_again())
-            await race(self.usage.until_idle(), changed)
-            if not self._is_needed_again():
+            await race(self.usage.until_idle(), self._view.until(self._can_stop_draining))
+            if not retirement.is_needed_again(self._retirement_inputs()):
                 break
             self._enter(Phase.READY)
         self._why_unloaded = self._why_unloaded or why
@@ -369,60 +368,33 @@ class Pipeline:
         await within(POLL_SECONDS, self.shrink_prefix_cache(ShrinkPrefixCache(self.spec.id, 0)))
         raise pipeline_gone()
 
-    def _must_unload(self) -> bool:
-        is_leaving = bool(self._nodes_in(Condition.LEAVING))
-        return self._retiring.is_set() or self._has_expired() or is_leaving or self._must_give_way()
+    def _can_stop_draining(self) -> bool:
+        inputs = self._retirement_inputs()
+        return retirement.can_hand_over(inputs) or retirement.is_needed_again(inputs)
 
-    def _why_it_must_go(self) -> str:
-        """For the history. Empty if a node is leaving, which has its own event."""
-        if self._has_expired():
-            return f"it was idle for {self.ttl:g} s"
-        if self._must_give_way():
-            return "its turn was over, and another model waited for its memory"
-        return "another pipeline of it stays" if self._is_superseded() else ""
+    def _retirement_inputs(self) -> retirement.RetirementInputs:
+        spec, pool, usage, ttl, room = self.spec, self._host.pool, self.usage, self.ttl, None
+        if self._nodes_in(Condition.LEAVING):
+            available, nodes = pool.available(spec.model), self._view.nodes
+            room = sum(size for node, size in available.items() if nodes[node].takes_work)
+        overstays = usage.idle_seconds < LINGER_SECONDS and self._clock() >= self._turn_ends
+        return retirement.RetirementInputs(
+            spec,
+            self._other_replicas(),
+            time.time(),
+            is_busy=self._is_busy,
+            was_asked_to_end=self._retiring.is_set(),
+            exceeded_ttl=ttl if ttl is not None and usage.has_been_idle_for(ttl) else None,
+            blocks_queued_load=overstays and pool.is_claimed(spec.id) and not pool.is_kept(spec),
+            room_after_leaving=room,
+        )
 
-    def _has_expired(self) -> bool:
-        """Whether all of its model's replicas have been idle for its ttl."""
-        if (ttl := self.ttl) is None or not self.usage.has_been_idle_for(ttl):
-            return False
-        since = (other.idle_since for other in self._other_replicas())
-        return all(each is not None and each + ttl <= time.time() for each in since)
-
-    def _must_give_way(self) -> bool:
-        """Whether its turn is over, and its requests would keep a queued model out.
-
-        If it is idle it stays open, and is evicted once all of that model's memory can be had.
-        """
-        pool, is_in_use = self._host.pool, self.usage.idle_seconds < LINGER_SECONDS
-        is_due = is_in_use and self._clock() >= self._turn_ends
-        return is_due and pool.is_claimed(self.spec.id) and not pool.is_kept(self.spec)
+    @property
+    def _is_busy(self) -> bool:
+        return self._ready.is_set() and self.usage.idle_since is None
 
     def _other_replicas(self) -> list[PipelineStatus]:
         return [p for p in self._view.replicas(self.spec.model) if p.spec.id != self.spec.id]
-
-    def _duplicates(self) -> list[PipelineSpec]:
-        """The replicas that have its number or one of its nodes, as after a partition."""
-        own, others = self.spec, (other.spec for other in self._other_replicas())
-        return [s for s in others if s.replica == own.replica or set(s.nodes) & set(own.nodes)]
-
-    def _is_superseded(self) -> bool:
-        """Whether a duplicate stays. The lower number does, and then the lower id."""
-        return any(
-            (s.replica, s.id) < (self.spec.replica, self.spec.id) for s in self._duplicates()
-        )
-
-    def _is_needed_again(self) -> bool:
-        """Whether it was draining in favour of a pipeline that has since been lost."""
-        is_busy = self._ready.is_set() and self.usage.idle_since is None
-        return is_busy and not self._must_unload() and not self._duplicates()
-
-    def _can_hand_over(self) -> bool:
-        """Whether one of its nodes is leaving, and the others have room for the model."""
-        if not self._nodes_in(Condition.LEAVING):
-            return False
-        available, nodes = self._host.pool.available(self.spec.model), self._view.nodes
-        elsewhere = sum(size for node, size in available.items() if nodes[node].takes_work)
-        return elsewhere >= sum(stage.lease for stage in self.spec.stages)
 
     def _nodes_in(self, condition: Condition) -> list[str]:
         nodes = self._view.nodes
@@ -448,9 +420,8 @@ class Pipeline:
             log.info("Unloading %r", self.spec.model)
         else:
             log.warning("Dropping %r: %s", self.spec.model, reason)
-        is_busy = self._ready.is_set() and self.usage.idle_since is None
         # Its requests will place it again, unless another model has been promised the memory.
-        keep_weights = is_busy and reason.kind.is_loss and not self._is_evicted
+        keep_weights = self._is_busy and reason.kind.is_loss and not self._is_evicted
         try:
             with logging_errors(f"Announcing the end of {self.spec.model!r}"):
                 self._enter(Phase.DRAINING)
