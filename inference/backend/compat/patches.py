@@ -16,8 +16,11 @@ import mlx.core as mx
 
 from inference.core.time_sharing import job_context
 
-FEW_TOKENS = 32  # The longest step that attends in float32.
-LONGEST_CONTEXT = 32768  # No lease counts the float32 copy of a layer's keys and values.
+FEW_TOKENS = 32  # The longest step that attends as decode steps do.
+WIDEST_HEAD = 128  # Of MLX's decoding kernel.
+# A call for each query is the quicker way up to this many queries, or beyond this many keys.
+FEW_CALLS, MANY_KEYS = 4, 4096
+MAX_FOLDED_SCORES = 2**18  # Queries times keys. Beyond it, a new cuDNN plan costs less.
 
 _mlx_attention = mx.fast.scaled_dot_product_attention
 _mlx_set_wired_limit = mx.set_wired_limit
@@ -33,14 +36,48 @@ def avoid_cudnn_plans() -> None:
 
 
 def attend_without_plans(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
-    """MLX's attention, but in float32 for a step of a few tokens, since cuDNN takes no float32.
+    """MLX's attention, but a step of a few tokens uses the kernels of a decode step.
 
     `q`, `k` and `v` are `[batch, heads, tokens, head_dim]`.
     """
-    if not 1 < q.shape[2] <= FEW_TOKENS or k.shape[2] > LONGEST_CONTEXT:
-        return _mlx_attention(q, k, v, **options)
-    wide_q, wide_k, wide_v = (array.astype(mx.float32) for array in (q, k, v))
-    return _mlx_attention(wide_q, wide_k, wide_v, **options).astype(mx.result_type(q, k, v))
+    queries, keys, mask = q.shape[2], k.shape[2], options.get("mask")
+    has_decoding_kernel = q.shape[3] == v.shape[3] <= WIDEST_HEAD
+    if 1 < queries <= min(FEW_TOKENS, keys) and has_decoding_kernel and q.dtype != mx.float32:
+        if isinstance(mask, str) and (queries <= FEW_CALLS or keys > MANY_KEYS):
+            return _attend_each_query(q, k, v, **options | {"mask": None})
+        if mask is not None and queries * keys <= MAX_FOLDED_SCORES:
+            return _attend_queries_as_heads(q, k, v, **options)
+    return _mlx_attention(q, k, v, **options)
+
+
+def _attend_each_query(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
+    """Causal attention, as one decode step for each query."""
+    ends = range(k.shape[2] - q.shape[2] + 1, k.shape[2] + 1)
+    results = [
+        _mlx_attention(query, k[:, :, :end], v[:, :, :end], **options)
+        for query, end in zip(mx.split(q, q.shape[2], axis=2), ends, strict=True)
+    ]
+    return mx.concatenate(results, axis=2)
+
+
+def _attend_queries_as_heads(
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    *,
+    mask: mx.array | str,
+    sinks: mx.array | None = None,
+    **options: Any,
+) -> mx.array:
+    """Masked attention, as one decode step in which each query of each head is a head."""
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    if isinstance(mask, str):  # "causal", with the queries as the last of the keys.
+        mask = mx.arange(keys - queries, keys)[:, None] >= mx.arange(keys)
+    folded = batch, heads * queries, 1, -1
+    mask = mx.broadcast_to(mask, (batch, heads, queries, keys)).reshape(folded)
+    sinks = None if sinks is None else mx.repeat(sinks, queries)
+    result = _mlx_attention(q.reshape(folded), k, v, mask=mask, sinks=sinks, **options)
+    return result.reshape(batch, heads, queries, -1)
 
 
 class AttendingArray(mx.array):

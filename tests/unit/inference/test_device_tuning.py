@@ -7,14 +7,14 @@ import mlx.core as mx
 import pytest
 
 from inference.backend.base.threads import SHORTEST_SLICE_NS, short_slices
-from inference.backend.compat.patches import FEW_TOKENS, attend_without_plans
+from inference.backend.compat.patches import FEW_CALLS, FEW_TOKENS, attend_without_plans
 
 
-@pytest.mark.parametrize("tokens", [1, 2, FEW_TOKENS, FEW_TOKENS + 1])
+@pytest.mark.parametrize("tokens", [1, 2, FEW_CALLS + 1, FEW_TOKENS, FEW_TOKENS + 1])
 @pytest.mark.parametrize("kind", ["causal", "boolean", "additive"])
 def test_attention_without_plans_is_the_same_attention(tokens, kind):
     mx.random.seed(0)
-    shapes = (1, 4, tokens, 8), (1, 2, 40, 8), (1, 2, 40, 8), (4,), (tokens, 40)
+    shapes = (2, 4, tokens, 8), (2, 2, 40, 8), (2, 2, 40, 8), (4,), (2, 1, tokens, 40)
     q, k, v, sinks, bias = (mx.random.normal(shape).astype(mx.float16) for shape in shapes)
     mask = {"causal": "causal", "boolean": bias > 0, "additive": bias}[kind]
     options = {"scale": 0.3, "mask": mask, "sinks": sinks}
