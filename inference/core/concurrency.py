@@ -2,8 +2,11 @@
 
 import asyncio
 import atexit
+import math
 import time
+from collections import Counter, deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -62,6 +65,57 @@ class Signal:
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._notified.wait()
+
+
+class FairSemaphore:
+    """A semaphore at which tenants take turns, however many waiters each has.
+
+    It has `total` permits in all, of which one tenant may hold `each`.
+    """
+
+    def __init__(self, *, total: float = math.inf, each: float = math.inf) -> None:
+        self._total, self._each = total, each
+        self._held = Counter[str]()
+        self._waiters: dict[str, deque[asyncio.Future[None]]] = {}  # The next tenant comes first.
+
+    def locked(self) -> bool:
+        return self._held.total() >= self._total
+
+    async def acquire(self, tenant: str = "") -> None:
+        granted = asyncio.get_running_loop().create_future()
+        self._waiters.setdefault(tenant, deque()).append(granted)
+        self._grant()
+        try:
+            await granted
+        except asyncio.CancelledError:
+            if not granted.cancelled():
+                self.release(tenant)
+            raise
+
+    def release(self, tenant: str = "") -> None:
+        self._held -= Counter([tenant])
+        self._grant()
+
+    @asynccontextmanager
+    async def turn(self, tenant: str = "") -> AsyncIterator[None]:
+        await self.acquire(tenant)
+        try:
+            yield
+        finally:
+            self.release(tenant)
+
+    def _grant(self) -> None:
+        """Give each free permit to the waiting tenant that holds the fewest, or else the next."""
+        while self._waiters and not self.locked():
+            tenant = min(self._waiters, key=self._held.__getitem__)
+            if self._held[tenant] >= self._each:
+                return
+            waiters = self._waiters.pop(tenant)
+            if not (first := waiters.popleft()).cancelled():
+                first.set_result(None)
+                self._held[tenant] += 1
+            if waiters:
+                self._waiters[tenant] = waiters
 
 
 async def for_each(items: AsyncIterable[T], work: Callable[[T], Coroutine[Any, Any, None]]) -> None:

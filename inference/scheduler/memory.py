@@ -10,6 +10,7 @@ from inference.core.failures import Failure, FailureKind, out_of_memory, too_lon
 from inference.core.footprint import SMALLEST_CHUNK, MemoryDemand
 from inference.core.request import longest_unsplit_image
 from inference.scheduler.batching import demand_of, with_batched_prefill
+from inference.scheduler.fairness import choose_victim, victim_for
 from inference.scheduler.scheduler import SCORE_CHUNK, Scheduler
 from inference.scheduler.sequence import Sequence
 
@@ -50,6 +51,7 @@ class MemoryManager:
 
     When the running sequences outgrow the memory, the newest is preempted: its KV is freed, and it
     waits to be replayed. So the oldest always makes progress, and all that fit alone finish.
+    Among several tenants, the one that holds the most gives way, also to another's new prompt.
 
     Growing a lease is a call to every stage, so this is a task of its own beside the engine's loop.
     Without an allocator, memory has no limit.
@@ -87,14 +89,15 @@ class MemoryManager:
         self._paused_until = loop.time() + PAUSE_SECONDS
         loop.call_at(self._paused_until + RETRY_SECONDS, self.notify)
         if len(active := self._scheduler.active) > 1:
-            self._preempt(active[-1])
+            self._preempt(choose_victim(active))
         elif active:
             self._abort(active[0], failure)
 
     async def run(self) -> None:
         while True:
             self._changed.clear()
-            all_served = await self._extend_active() and await self._reserve_for_waiting()
+            is_short = not await self._extend_active()
+            all_served = await self._reserve_for_waiting(is_short=is_short) and not is_short
             if all_served:
                 self._blocked_since = None
             # A pipeline that only waits must not hold what another needs in order to finish.
@@ -112,7 +115,7 @@ class MemoryManager:
             # If one has ended meanwhile, its memory may be enough.
             if is_stalled and scheduler.active == before:
                 if len(before) > 1 or shortage.is_temporary:
-                    self._preempt(before[-1])
+                    self._preempt(choose_victim(before))
                 else:
                     self._abort(before[-1], out_of_memory())
             return False
@@ -121,14 +124,24 @@ class MemoryManager:
             self._on_extended()
         return True
 
-    async def _reserve_for_waiting(self) -> bool:
-        """Return whether none is left waiting for memory."""
+    async def _reserve_for_waiting(self, *, is_short: bool) -> bool:
+        """Return whether none is left waiting for memory.
+
+        While the active sequences are short of it, only one that may preempt them starts.
+        """
         scheduler = self._scheduler
         while sequence := self._next_to_start():
+            if is_short and not victim_for(sequence, scheduler.active):
+                return False
             was_idle = not scheduler.active
             if shortage := await self._grow_or_shortage({sequence: sequence.next_reservation}):
+                if sequence is not self._next_to_start():
+                    continue
+                if victim := victim_for(sequence, scheduler.active):
+                    self._preempt(victim)
+                    continue
                 # Otherwise memory comes back when an active sequence ends, or just has.
-                if was_idle and sequence is scheduler.next_waiting:
+                if was_idle:
                     self._refuse_if_hopeless(sequence, shortage)
                 return False
             self._blocked_since = None

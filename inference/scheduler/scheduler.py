@@ -10,10 +10,11 @@ from inference.core.request import Tokens
 from inference.core.step import CacheOp, Step, StepKind
 from inference.scheduler.batching import choose_group
 from inference.scheduler.chunking import choose_batch, cost_of, equal_time_chunk, pipelined_chunk
+from inference.scheduler.fairness import BURST_RATIO, ServiceCounter, WaitingQueue
 from inference.scheduler.sequence import Sequence, SequenceStatus
 
-MAX_RUNNING = 64  # Sequences that hold memory at once.
-MAX_WAITING = 2048
+MAX_RUNNING = 64  # Sequences that hold memory at once, unless tenants compete for the places.
+MAX_WAITING = 2048  # For each tenant.
 MAX_BATCH_SIZE = 32
 BURST_STEPS = 8  # Decode steps' worth of time that first tokens may wait for a burst's prompts.
 SCORE_CHUNK = 128  # Tokens in a step that scores a prompt. It holds [tokens, vocabulary] float32.
@@ -58,8 +59,10 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, prefill_costs: PrefillCosts | None = None) -> None:
         self.config, self.prefill_costs = config, prefill_costs or PrefillCosts()
         self.chunk_limit = config.lone_chunk_size  # The longest chunk that there is memory for.
-        # Oldest first. Memory is reserved in that order, so the WAITING ones come last.
-        self._sequences: dict[int, Sequence] = {}
+        self._active: dict[int, Sequence] = {}  # In the order in which they got memory.
+        self._waiting = WaitingQueue()
+        self._service = ServiceCounter(config.lone_chunk_size + self.prefill_costs.step_overhead)
+        self._is_shared = False  # Whether any named tenant has come.
         self._groups: list[list[Sequence]] = []  # The one that has waited longest comes first.
         self._in_flight: dict[int, list[Sequence]] = {}  # Each step's sequences, by its id.
         self._step_ids = itertools.count()
@@ -71,23 +74,24 @@ class Scheduler:
     # Sequences.
 
     def add(self, sequence: Sequence) -> None:
-        """Queue a sequence, or raise a Failure if the queue is full."""
-        if self.num_waiting >= MAX_WAITING:
+        """Queue a sequence, or raise a Failure if its tenant's queue is full."""
+        if self._waiting.counts()[sequence.tenant] >= MAX_WAITING:
             message = f"{MAX_WAITING} requests are waiting for this model. Ask again shortly."
             raise Failure(FailureKind.QUEUE_FULL, message)
-        self._sequences[sequence.id] = sequence
+        self._waiting.append(sequence)
+        self._is_shared |= bool(sequence.tenant)
 
     def requeue(self, sequence: Sequence) -> None:
-        """Queue a preempted sequence's successor ahead of all that wait."""
-        sequences = self.sequences
-        sequences.insert(len(self.active), sequence)
-        self._sequences = {each.id: each for each in sequences}
+        """Queue a preempted sequence's successor ahead of all of its tenant's that wait."""
+        self._waiting.prepend(sequence)
 
     def reserve(self, sequence: Sequence, positions: int) -> None:
         """Note that every stage has memory for `positions` of a sequence's KV."""
         sequence.num_reserved = positions
         if sequence.status is SequenceStatus.WAITING:
             sequence.status = SequenceStatus.LOADING_PREFIX
+            self._waiting.remove(sequence)
+            self._active[sequence.id] = sequence
 
     def mark_ready(self, sequence: Sequence) -> None:
         """Note that a sequence has all that the prefix cache could give it."""
@@ -98,36 +102,33 @@ class Scheduler:
 
     def finish(self, sequence: Sequence) -> None:
         """Forget a sequence. The next step frees its caches on every stage."""
-        if sequence.status is not SequenceStatus.WAITING:
+        if sequence.status is SequenceStatus.WAITING:
+            self._waiting.remove(sequence)
+        else:
             self._to_free.append(sequence.id)
+            del self._active[sequence.id]
         sequence.status = SequenceStatus.FINISHED
-        del self._sequences[sequence.id]
         remaining = ([s for s in group if s is not sequence] for group in self._groups)
         self._groups = [group for group in remaining if group]
 
     @property
     def sequences(self) -> list[Sequence]:
-        """All that have not finished, oldest first."""
-        return list(self._sequences.values())
+        """All that have not finished: the active ones, and then those that wait."""
+        return [*self._active.values(), *self._waiting]
 
     @property
     def active(self) -> list[Sequence]:
         """The sequences that hold memory, oldest first."""
-        waiting = SequenceStatus.WAITING
-        return list(
-            itertools.takewhile(lambda s: s.status is not waiting, self._sequences.values())
-        )
+        return list(self._active.values())
 
     @property
     def num_waiting(self) -> int:
-        return len(self._sequences) - len(self.active)
+        return self._waiting.counts().total()
 
     @property
     def next_waiting(self) -> Sequence | None:
         """The sequence to find memory for next. None may pass it, or a long prompt could starve."""
-        if (count := len(self.active)) >= MAX_RUNNING:
-            return None
-        return next(itertools.islice(self._sequences.values(), count, None), None)
+        return self._waiting.next(self._active.values(), MAX_RUNNING)
 
     @property
     def lone_sequence(self) -> Sequence | None:
@@ -142,6 +143,13 @@ class Scheduler:
         running = self._admit()
         # One step more than there are stages, so that none idles while a chunk is on the wire.
         if len(self._in_flight) > self.config.stages:
+            return None
+        favoured = self._service.favoured(running, self._waiting.counts())
+        if step := self._towards_first_token(favoured):
+            return step
+        if any(sequence.steps_in_flight for sequence in favoured):
+            return None  # Its next step would wait in the ring behind any that is sent now.
+        if self._must_leave_room(running) and not self.has_idle_stage:
             return None
         prefilling = [s for s in running if s.prefill_left or not s.has_run]
         prefers_prefill = self._prefers_prefill(running)
@@ -186,6 +194,17 @@ class Scheduler:
                 sequence.status = SequenceStatus.RUNNING
         return [sequence for sequence in active if sequence.status is SequenceStatus.RUNNING]
 
+    def _towards_first_token(self, favoured: list[Sequence]) -> Step | None:
+        """The next step of sequences that go ahead of another tenant's burst, as if alone."""
+        if ready := next((sequence for sequence in favoured if sequence.can_decode), None):
+            return self._step(StepKind.DECODE, [ready], 1)
+        prefilling = [sequence for sequence in favoured if sequence.prefill_left]
+        return self._prefill(prefilling, favoured, is_favoured=True) if prefilling else None
+
+    def _must_leave_room(self, running: list[Sequence]) -> bool:
+        """Whether a burst's steps must be short and few, since another tenant may come."""
+        return self._is_shared and len(running) + self.num_waiting >= BURST_RATIO
+
     def _prefers_prefill(self, running: list[Sequence]) -> bool:
         """Whether to prefill rather than decode next.
 
@@ -212,16 +231,20 @@ class Scheduler:
                 else:
                     self._groups[index].append(sequence)
 
-    def _prefill(self, prefilling: list[Sequence], running: list[Sequence]) -> Step:
+    def _prefill(
+        self, prefilling: list[Sequence], running: list[Sequence], *, is_favoured: bool = False
+    ) -> Step:
+        due = self._service.least_served(prefilling)
         # Oldest and shortest take turns, so short prompts pass a long one, and never starve it.
-        shortest = min(prefilling, key=lambda sequence: sequence.prefill_left)
-        sequence = prefilling[0] if next(self._oldest_has_turn) else shortest
+        shortest = min(due, key=lambda sequence: sequence.prefill_left)
+        sequence = due[0] if next(self._oldest_has_turn) else shortest
         if not sequence.prefill_left:
             # Its prompt is one token, or all cached. It decodes once alone, so that a fault in its
             # new cache fails no batch. That counts as a chunk, or many such would starve decoding.
             self._prefilled += self.config.chunk
             return self._step(StepKind.DECODE, [sequence], 1)
-        batch, count = self._batch_with(sequence, prefilling, running), self._chunk_of(sequence)
+        batch = self._batch_with(sequence, prefilling, running)
+        count = self._chunk_of(sequence, is_alone=is_favoured or bool(self.lone_sequence))
         if len(batch) > 1:
             step = self._step(StepKind.PREFILL, batch, None)
         elif sequence.request.score_prompt:
@@ -232,13 +255,13 @@ class Scheduler:
         self._prefilled += sum(cost_of(span, self.prefill_costs) for span in spans)
         return step
 
-    def _chunk_of(self, sequence: Sequence) -> int:
+    def _chunk_of(self, sequence: Sequence, *, is_alone: bool) -> int:
         """The tokens of a prompt's next chunk.
 
         Where another stage or sequence waits for it, it is sized to take the same time throughout.
         """
         config, start = self.config, sequence.num_scheduled
-        if not self.lone_sequence:
+        if not is_alone:
             chunk = equal_time_chunk(config.chunk, 0, start, self.prefill_costs)
             # A chunk shorter than a step's overhead would save the others little time.
             chunk = max(chunk, min(config.chunk, self.prefill_costs.step_overhead))
@@ -269,7 +292,7 @@ class Scheduler:
             return [first]
         able = [first, *(s for s in prefilling if s is not first and s.can_share_prefill)]
         limit = config.chunk
-        if not any(sequence.has_begun_reply for sequence in running):
+        if not (self._must_leave_room(running) or any(s.has_begun_reply for s in running)):
             limit = self._unshared_chunk(sum(sequence.prefill_end for sequence in running))
         spans = [range(sequence.num_scheduled, sequence.prefill_end) for sequence in able]
         chosen = choose_batch(spans, min(limit, self.chunk_limit), self.prefill_costs)
@@ -293,6 +316,11 @@ class Scheduler:
         step = Step(next(self._step_ids), kind, rows, tuple(self._to_free), tuple(self._operations))
         self._to_free, self._operations = [], []
         self._in_flight[step.id] = sequences
+        costs, spans = self.prefill_costs, (range(r.start, r.start + len(r.tokens)) for r in rows)
+        self._service.charge(
+            (sequence.tenant, cost_of(span, costs) + costs.step_overhead / len(rows))
+            for sequence, span in zip(sequences, spans, strict=True)
+        )
         return step
 
 

@@ -82,6 +82,10 @@ class Sequence:
         return sequence
 
     @property
+    def tenant(self) -> str:
+        return self.request.tenant
+
+    @property
     def num_tokens(self) -> int:
         """The length of the prompt and of the reply so far."""
         return len(self.tokens)
