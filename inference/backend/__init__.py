@@ -9,6 +9,7 @@ sampling    from logits to tokens
 multimodal  vision models and their inputs
 checkpoint  builds a model or a tokenizer from its folder
 adapters    LoRA adapters, applied to a loaded model
+experts     keeps a mixture's experts on disk, and some in memory
 split       runs a range of a model's layers
 probe       finds a model's capabilities and memory needs
 drafts      draft models and heads for speculative decoding

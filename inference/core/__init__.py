@@ -7,6 +7,7 @@
 - jobs: work for embedding, reranking and speech models.
 - failures: the one exception that users see.
 - weight_files: which of a checkpoint's files are its weights.
+- direct_io: reading files past the page cache.
 - time_sharing: how models take turns on the MLX thread.
 - concurrency: the executor of MLX's jobs, and small asyncio tools.
 """

@@ -129,6 +129,11 @@ class PipelineSpec:
         return "tensor" if self.group else "pipeline"
 
     @property
+    def offloads(self) -> bool:
+        """Whether some of its experts stay on disk."""
+        return any(footprint.experts for footprint in self.footprints)
+
+    @property
     def may_move(self) -> bool:
         """Whether it may be replaced to fit a prompt. A group that a client asked for may not."""
         return not (self.group and self.asked_mode == "tensor")
@@ -149,6 +154,16 @@ class Device:
     kind: Literal["metal", "cuda", "cpu"]
     name: str
     memory: int  # Bytes that a node may use unless told otherwise.
+
+
+@dataclass(frozen=True)
+class ExpertUse:
+    """The experts of a stage that offloads. Each step counts an expert once, as a hit or a miss."""
+
+    resident: int = 0  # The bytes of its pool.
+    hits: int = 0
+    misses: int = 0
+    bytes_read: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,20 @@
 """Weights that stay in memory between shards. Importing this module imports no MLX."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Protocol
+
+from inference.core.spec import ExpertUse
+
+
+class OffloadedExperts(Protocol):
+    """The pool of a stage that leaves experts on disk. Only `use` works off the MLX thread."""
+
+    def use(self) -> ExpertUse: ...
+
+    def resize(self, size: int) -> None:
+        """Holds at most `size` bytes of experts from now on."""
+
+    def close(self) -> None: ...
 
 
 class ResidentWeights:
@@ -13,9 +26,13 @@ class ResidentWeights:
     def __init__(self) -> None:
         self._arrays: dict[str, Any] = {}
         self.size = 0  # Bytes.
+        self.experts: OffloadedExperts | None = None  # Unlike the rest, no later shard reuses them.
 
     def keep_only(self, names: Collection[str]) -> list[tuple[str, Any]]:
         """Drops every weight but `names`, and returns those that remain."""
+        experts, self.experts = self.experts, None
+        if experts:
+            experts.close()
         self._arrays = {name: array for name, array in self._arrays.items() if name in names}
         self.size = sum(array.nbytes for array in self._arrays.values())
         return list(self._arrays.items())

@@ -13,6 +13,8 @@ from inference.backend.base.arrays import placeholder
 from inference.backend.base.folders import as_load_failure, has_vision, read_json
 from inference.backend.checkpoint.build import build_published, is_corrected
 from inference.backend.checkpoint.tokenizers import load_tokenizer
+from inference.backend.experts.discovery import find_blocks, has_experts, with_expert_sizes
+from inference.backend.experts.pool import ExpertPool
 from inference.backend.kv_cache.block_pool import BlockCopier, BlockPool
 from inference.backend.kv_cache.quantization import with_quantized_kv
 from inference.backend.loader.resident import ResidentWeights
@@ -39,9 +41,12 @@ def profile_model(
     with as_load_failure():
         model, spare = (build_published(path, dtype, trust_remote_code) for _ in range(2))
         capabilities, config = probe(model), read_json(path / "config.json")
-        return replace(
+        profile = replace(
             capabilities.profile, scratch=measure_scratch(spare, capabilities.window, config)
         )
+        if profile.why_whole or not has_experts(model):
+            return profile
+        return with_expert_sizes(profile, find_blocks(path, dtype, trust_remote_code))
 
 
 def lazy_weights(path: Path, shard: Shard, *, trust_remote_code: bool = False) -> list[mx.array]:
@@ -65,7 +70,7 @@ def load_model_shard(
     """Builds the whole model lazily, and reads only the weights that `shard` needs.
 
     In tensor mode, `shard_tensors` leaves the model with the slices of `rank`, and the model takes
-    no images.
+    no images. If the shard's footprint leaves experts on disk, `resident` gets their pool.
     """
     with as_load_failure():
         capabilities, model, needed = _build_lazily(
@@ -75,7 +80,12 @@ def load_model_shard(
             unneeded = weights_of(model).keys() - needed
             shard_tensors(model)
             needed = sorted(weights_of(model).keys() - unneeded)
-        _load_weights(model, needed, resident or ResidentWeights())
+        resident = resident or ResidentWeights()
+        if shard.footprint and shard.footprint.experts:
+            _load_all_but_experts(model, needed, resident, path, shard, trust_remote_code)
+            capabilities = replace(capabilities, decodes_lazily=False)
+        else:
+            _load_weights(model, needed, resident)
         mm_inputs = (
             MultiModalInputBuilder(model)
             if shard.start == 0 and has_vision(path) and not shard_tensors
@@ -120,6 +130,27 @@ def _build_lazily(
         else weights_of(model).keys()
     )
     return capabilities, model, sorted(needed)
+
+
+def _load_all_but_experts(
+    model: Any,
+    needed: list[str],
+    resident: ResidentWeights,
+    path: Path,
+    shard: Shard,
+    trust_remote_code: bool,
+) -> None:
+    found = find_blocks(path, shard.dtype, trust_remote_code)
+    blocks = [block for block in found if shard.start <= block.layer < shard.stop]
+    assert shard.footprint
+    if sum(block.count * block.expert_bytes for block in blocks) != shard.footprint.experts:
+        raise ValueError("this node cannot offload the experts that its lease leaves out")
+    weights, modules = weights_of(model), dict(model.named_modules())
+    on_disk = {id(modules[b.path][stack][name]) for b in blocks for stack, name in b.weights}
+    needed = [name for name in needed if id(weights[name]) not in on_disk]
+    del weights
+    _load_weights(model, needed, resident)
+    resident.experts = ExpertPool(blocks, modules)
 
 
 def _load_weights(model: Any, needed: list[str], resident: ResidentWeights) -> None:

@@ -327,6 +327,8 @@ class LayerThrottle:
 
     def may_apply(self, step: Step) -> bool:
         """Whether the step may be throttled. Unlike `rounds`, this needs no graph."""
+        if self._footprint and self._footprint.experts:  # It waits at each layer's router anyway.
+            return False
         return self._layers_at_once(step, min_chunk=SMALLEST_CHUNK) is not None
 
     def rounds(self, step: Step, layer_caches: LayerCaches) -> list[LayerCaches]:

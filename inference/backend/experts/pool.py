@@ -1,0 +1,232 @@
+"""The experts that a stage holds in memory, and computing with them in place of the whole stacks.
+
+Each block has its own slots. One LRU for all layers would, as the layers take turns, evict each
+expert just before it is needed again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from inference.backend.base.arrays import as_numpy
+from inference.backend.experts.discovery import ExpertBlock, StackSubstitute
+from inference.backend.experts.reader import ExpertReader, Weights
+from inference.core.spec import ExpertUse
+from inference.core.time_sharing import yield_turn
+
+# Experts that get no slot are computed with in batches: of an eighth of a block's, or so many.
+MOST_IN_BATCH, BATCH_SHARE = 16, 1 / 8
+
+
+class SlotTable:
+    """Which expert is in which slot of a block, least recently used first."""
+
+    def __init__(self) -> None:
+        self.slots = OrderedDict[int, int]()
+        self.capacity = 0
+
+    def make_room(self, needed: Sequence[int]) -> dict[int, int]:
+        """Marks a step's experts as used, and empties a slot for each missing one while any can be.
+
+        `needed` has the most used last. The caller adds an expert to `slots` once it is loaded.
+        """
+        for expert in needed:
+            if expert in self.slots:
+                self.slots.move_to_end(expert)
+        if not (missing := [expert for expert in needed if expert not in self.slots]):
+            return {}
+        free = sorted(set(range(self.capacity)).difference(self.slots.values()))
+        unneeded = len(self.slots) - (len(needed) - len(missing))
+        for _ in range(min(unneeded, len(missing) - len(free))):
+            free.append(self.slots.popitem(last=False)[1])
+        return dict(zip(missing[max(0, len(missing) - len(free)) :], free, strict=False))
+
+    def resize(self, capacity: int) -> list[int]:
+        """Keeps the most recent experts, in the first slots. Returns their former slots."""
+        kept = list(self.slots.items())[max(0, len(self.slots) - capacity) :]
+        self.slots = OrderedDict((expert, slot) for slot, (expert, _) in enumerate(kept))
+        self.capacity = capacity
+        return [slot for _, slot in kept]
+
+
+class BlockSlots:
+    """One block's resident experts. It replaces the stacks of `module`, and computes for them."""
+
+    def __init__(self, block: ExpertBlock, module: Any, reader: ExpertReader) -> None:
+        self.block, self.table, self._reader = block, SlotTable(), reader
+        self.hits = self.misses = 0
+        self._weights: Weights = {}  # Indexed by slot.
+        self._stacks = {name: module[name] for name in block.stacks}
+        self._blanks = {(stack, name): module[stack][name] for stack, name in block.weights}
+        self._small: Weights = {}  # Such as biases. They are whole, and indexed by expert.
+        self._routed: mx.array | None = None  # The indices that the slots were last filled for.
+        for name, stack in self._stacks.items():
+            module[name] = StackSubstitute(stack, partial(self._compute, name))
+            for key, weight in stack.parameters().items():
+                if (name, key) not in block.weights and weight.shape[:1] == (block.count,):
+                    self._small[name, key] = weight
+
+    def resize(self, capacity: int) -> None:
+        """Copies one weight at a time, so that this takes little more than the larger size."""
+        if capacity == self.table.capacity:
+            return
+        kept, self._routed = self.table.resize(capacity), None
+        try:
+            for key, weight in self.block.weights.items():
+                if kept:  # The slots beyond those kept get any values.
+                    sources = mx.array(kept + kept[:1] * (capacity - len(kept)))
+                    self._weights[key] = self._weights[key][sources]
+                else:
+                    self._weights[key] = mx.zeros((capacity, *weight.shape[1:]), weight.dtype)
+                mx.eval(self._weights[key])
+                mx.synchronize()  # The old array is freed only some time after the result.
+        except RuntimeError:  # Out of memory, with some of the weights in the new order.
+            self.table, self._weights = SlotTable(), {}
+            raise
+
+    def _compute(self, name: str, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        """What the stack `name` would return. `x` is `[..., rows, inputs]`."""
+        experts = as_numpy(indices)  # Which runs the model up to its router.
+        if indices is not self._routed:  # The stacks of a block are called with the same array.
+            yield_turn()
+            self._fill_slots(experts)
+            self._routed = indices
+        slot_of, in_slots = np.full(self.block.count, -1), np.zeros(self.table.capacity, np.uint32)
+        for expert, slot in self.table.slots.items():
+            slot_of[expert], in_slots[slot] = slot, expert
+        slots = slot_of[experts]
+        resident = {key: weight for key, weight in self._weights.items() if key[0] == name}
+        if not is_sorted and (slots >= 0).all():
+            return self._apply(name, resident, in_slots, x, slots, is_sorted=False)
+        return self._compute_in_parts(name, x, experts, slots, resident, in_slots)
+
+    def _fill_slots(self, experts: np.ndarray) -> None:
+        needed, uses = np.unique(experts, return_counts=True)
+        by_use = needed[uses.argsort(kind="stable")].tolist()
+        hits = sum(expert in self.table.slots for expert in by_use)
+        self.hits, self.misses = self.hits + hits, self.misses + len(by_use) - hits
+        if not (emptied := self.table.make_room(by_use)):
+            return
+        with closing(self._reader.read(self.block, emptied, self.block.weights)) as loaded:
+            for (expert, slot), weights in zip(emptied.items(), loaded, strict=True):
+                for key, weight in weights.items():
+                    self._weights[key][slot : slot + 1] = weight  # In place: nothing else has it.
+                mx.async_eval(self._weights)
+                self.table.slots[expert] = slot
+
+    def _compute_in_parts(
+        self,
+        name: str,
+        x: mx.array,
+        experts: np.ndarray,
+        slots: np.ndarray,
+        resident: Weights,
+        in_slots: np.ndarray,
+    ) -> mx.array:
+        """Computes with the resident experts, and then with the others as they pass through memory.
+
+        A *route* is one pair of an input and an expert.
+        """
+        shape = np.broadcast_shapes(x.shape[:-2], experts.shape)
+        inputs = x.reshape(-1, *x.shape[-2:])
+        input_of, experts, slots = (
+            np.broadcast_to(each, shape).ravel()
+            for each in (np.arange(len(inputs)).reshape(x.shape[:-2]), experts, slots)
+        )
+        result: mx.array | None = None
+
+        def add(weights: Weights, held: np.ndarray, places: np.ndarray) -> None:
+            """Computes the routes that have a place among `weights`, which hold experts `held`."""
+            nonlocal result
+            routes = np.flatnonzero(places >= 0)
+            routes = routes[places[routes].argsort(kind="stable")]
+            own = inputs[mx.array(input_of[routes])]
+            part = self._apply(name, weights, held, own, places[routes], is_sorted=True)
+            if result is None:
+                result = mx.zeros((len(places), *part.shape[1:]), part.dtype)
+            mx.eval(result)  # So that the device is never more than one batch behind.
+            result[mx.array(routes)] = part
+            mx.async_eval(result)
+
+        if (slots >= 0).any():
+            add(resident, in_slots, slots)
+        missing = np.unique(experts[slots < 0])
+        size = min(max(1, int(self.block.count * BATCH_SHARE)), MOST_IN_BATCH)
+        keys = [key for key in self.block.weights if key[0] == name]
+        with closing(self._reader.read(self.block, missing.tolist(), keys)) as loaded:
+            for first in range(0, len(missing), size):
+                batch, place_of = missing[first : first + size], np.full(self.block.count, -1)
+                place_of[batch] = range(len(batch))
+                add(_stacked(islice(loaded, len(batch))), batch, place_of[experts])
+        assert result is not None
+        return result.reshape(*shape, *result.shape[1:])
+
+    def _apply(
+        self,
+        name: str,
+        weights: Weights,
+        held: np.ndarray,
+        x: mx.array,
+        places: np.ndarray,
+        *,
+        is_sorted: bool,
+    ) -> mx.array:
+        """Calls the model's own stack as if it had only the experts `held`, in `weights`."""
+        stack = self._stacks[name]
+        small = {key: w[mx.array(held)] for key, w in self._small.items() if key[0] == name}
+        dict.update(stack, {key[1]: weight for key, weight in (weights | small).items()})
+        result: mx.array = stack(x, mx.array(places.astype(np.uint32)), sorted_indices=is_sorted)
+        dict.update(stack, {key[1]: self._blanks[key] for key in weights})
+        return result
+
+
+def _stacked(experts: Iterable[Weights]) -> Weights:
+    every = list(experts)
+    return {key: mx.concatenate([weights[key] for weights in every]) for key in every[0]}
+
+
+class ExpertPool:
+    """A stage's resident experts. It begins with no room: `resize` gives it some.
+
+    It implements `inference.backend.loader.resident.OffloadedExperts`.
+    """
+
+    def __init__(self, blocks: Sequence[ExpertBlock], modules: Mapping[str, Any]) -> None:
+        """Takes over `blocks` in the model whose `modules`, by path, are given.
+
+        The weights that the blocks name must be placeholders, and all others loaded.
+        """
+        self._reader = ExpertReader(blocks)
+        self._blocks = [BlockSlots(block, modules[block.path], self._reader) for block in blocks]
+
+    def use(self) -> ExpertUse:
+        blocks = self._blocks
+        return ExpertUse(
+            sum(each.table.capacity * each.block.expert_bytes for each in blocks),
+            sum(each.hits for each in blocks),
+            sum(each.misses for each in blocks),
+            self._reader.bytes_read,
+        )
+
+    def resize(self, size: int) -> None:
+        """Gives every block the same share of its experts, and what is left over to the first."""
+        blocks = [each.block for each in self._blocks]
+        total = sum(block.count * block.expert_bytes for block in blocks)
+        capacities = [block.count * min(size, total) // total for block in blocks]
+        left = size - sum(n * b.expert_bytes for n, b in zip(capacities, blocks, strict=True))
+        for each, capacity in zip(self._blocks, capacities, strict=True):
+            gets_more = capacity < each.block.count and left >= each.block.expert_bytes
+            left -= gets_more * each.block.expert_bytes
+            each.resize(capacity + gets_more)
+            yield_turn()
+
+    def close(self) -> None:
+        self._reader.close()
+        for each in self._blocks:
+            each.resize(0)
