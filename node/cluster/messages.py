@@ -57,6 +57,7 @@ class PipelineStatus:
     requests: int = 0  # Sequences or jobs, running or queued.
     replicas: Replicas | None = None  # If a load gave the number, in place of the model's setting.
     prefill: PipelineSpec | None = None  # The pipeline that helps it with long prompts.
+    adapters: tuple[str, ...] = ()  # The ids of those that it has loaded.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from inference.backend.base.model_kinds import kind_of
 from inference.backend.gateway import Backend
+from inference.core.adapters import AdapterRevision
 from inference.core.concurrency import together
 from inference.core.failures import Failure, FailureKind
 from inference.core.footprint import ModelProfile, RankProfile
@@ -24,11 +25,13 @@ from node.cluster.inventory import ModelRevision, is_outdated
 from node.cluster.messages import NodeState
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
+from node.models.adapter_files import AdapterFiles
 from node.models.catalog import Catalog, notice_loss
 from node.models.downloader import WeightDownloader
 from node.models.folder_comparison import FolderComparer
 from node.models.local_store import REMOVE, SUMMARY, LocalModel, LocalModelStore
 from node.models.storage.entry import StoreEntry
+from node.models.storage.files import is_adapter
 from node.models.storage.manifest import (
     ModelSummary,
     has_template_file,
@@ -82,6 +85,9 @@ class ModelRegistry:
         self.ids, self.copies, self.not_found = catalog.ids, catalog.copies, catalog.not_found
         self.look_for, self.preferred_copy = catalog.look_for, catalog.preferred_copy
         self._updater = ModelUpdater(view, rpc, catalog, self._local_store, self._downloader)
+        self.adapters = AdapterFiles(
+            catalog, self._local_store, self._downloader, backend, self._loadable_path
+        )
         self._input_processors = VersionedCache[InputProcessor](MAX_CACHED_TOKENIZERS)
         self._summaries = VersionedCache[ModelSummary](MAX_CACHED_DESCRIPTIONS)
         self._profiles = VersionedCache[ModelProfile](MAX_CACHED_DESCRIPTIONS)
@@ -166,6 +172,11 @@ class ModelRegistry:
             return processor
 
         return await self._input_processors.get(revision.model, revision.fingerprint, read)
+
+    async def adapter_revision(self, adapter: str) -> AdapterRevision:
+        """An adapter's current files. It asks their node, so as to see a retraining at once."""
+        revision = await self._despite_losses(lambda: self._catalog.revision(adapter))
+        return AdapterRevision(adapter, revision.fingerprint)
 
     def _announced_fingerprint(self, model: str) -> str | None:
         """The fingerprint for a new request, if the view tells it without a scan or a call."""
@@ -265,6 +276,8 @@ class ModelRegistry:
 
         async def check_new(local: LocalModel) -> None:
             await check_fit(local)
+            if is_adapter(local.names):  # It is checked against a base when it is used with one.
+                return
             folder = await self._loadable_path(local)
             info = await self.describe_copy(local, ModelRevision(model, local.stamp), folder)
             if info.kind.generates:

@@ -1,13 +1,18 @@
 """From the name that a client gives to a model's id, its settings and its draft model."""
 
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from inference.core.adapters import AdapterRevision
 from inference.core.failures import Failure, FailureKind
 from inference.core.request import Request
-from inference.core.spec import Dtype, SpeculativeConfig
+from inference.core.spec import Dtype, ModelKind, SpeculativeConfig
+from inference.processing.input_processor import InputProcessor
 from inference.spec_decode.proposers import DRAFT_CONTEXT, reads_hidden_states
+from node.cluster.inventory import ModelRevision
 from node.cluster.view import ClusterView
+from node.models.adapter_files import base_of
 from node.models.registry import ModelInfo, ModelRegistry
 from node.models.storage.manifest import malformed_as_unusable
 from node.settings.names import Named, Names, match_ignoring_case
@@ -15,6 +20,14 @@ from node.settings.schema import Defaults
 from node.settings.sync import Settings, with_settings_problem
 
 TOKENIZER_TEST_TEXT = "The quick brown fox,\n\tdef f(x): return x[1234] * 2.5  # naïve 数字 слова"
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a name runs on: the model whose weights are loaded, and the id of any adapter."""
+
+    model: str
+    adapter: str | None = None
 
 
 class ModelResolver:
@@ -26,6 +39,65 @@ class ModelResolver:
     def resolve(self, name: str | None) -> str:
         """The id of the model that `name` stands for. No name means the default model."""
         return self._look_up(name)[0]
+
+    async def target(self, name: str | None) -> Target:
+        """Like `resolve`, but an adapter's id leads to its base. It may fetch a manifest."""
+        model, defaults = self._look_up(name)
+        base = await self.base_of(model)
+        if not defaults.adapter:
+            return Target(base, model) if base else Target(model)
+        adapter = self.resolve(defaults.adapter)
+        if base:
+            raise _adapter_unusable(f"{model!r} is an adapter, and cannot take another")
+        if not (await self._registry.summary(adapter)).is_adapter:
+            raise _adapter_unusable(f"{adapter!r}, set as the adapter of {model!r}, is no adapter")
+        return Target(model, adapter)
+
+    async def base_of(self, model: str) -> str | None:
+        """The id of the base that `model` names, or None if it is no adapter."""
+        if not (summary := await self._registry.summary(model)).is_adapter:
+            return None
+        # Without wildcards or the default model, which are not meant for an absent base.
+        aliases = {name: to for name, to in self._settings.all.aliases.items() if "*" not in name}
+        ids = [each for each in self._ids() if each != model]
+        return Names(ids, aliases).find(base_of(model, summary.config, [*ids, *aliases])).model
+
+    async def loaded_as(self, name: str | None) -> str:
+        """The id to load or unload for `name`: for an adapter, its base's."""
+        model = self.resolve(name)
+        with suppress(Failure):  # Whoever goes on to use the model will report what is wrong.
+            return (self._registry.copies(model) and await self.base_of(model)) or model
+        return model
+
+    async def checked_base(self, name: str | None) -> str:
+        """Like `loaded_as`, but it raises a Failure for an adapter that cannot be used."""
+        model = self.resolve(name)
+        if not (target := await self.target(name)).adapter:
+            return model
+        await self.input_processor(name)
+        return target.model
+
+    async def adapter_of(self, target: Target) -> AdapterRevision | None:
+        """The current files of the target's adapter, if it has one and they suit its base."""
+        if not target.adapter:
+            return None
+        try:
+            summary = await self._registry.summary(target.model)
+        except Failure as failure:
+            raise replace(failure, message=f"The base of {target.adapter!r}: {failure}") from None
+        kind = await self._registry.kind(target.model)
+        if summary.is_adapter or kind not in (ModelKind.TEXT, ModelKind.VISION):
+            what = "an adapter" if summary.is_adapter else f"of the kind {kind}"
+            raise _adapter_unusable(f"{target.model!r} is {what}, and takes no adapter")
+        return await self._registry.adapter_revision(target.adapter)
+
+    async def input_processor(self, name: str | None) -> InputProcessor:
+        """The input processor for `name`, which has the tokenizer of any adapter with its own."""
+        target = await self.target(name)
+        adapter = await self.adapter_of(target)
+        fingerprint, processor = await self._registry.current_input_processor(target.model)
+        base = ModelRevision(target.model, fingerprint)
+        return await self._registry.adapters.input_processor(adapter, base, processor)
 
     def defaults(self, name: str | None) -> Defaults:
         """The model's request defaults, overridden by the profile that `name` asks for."""
@@ -65,7 +137,7 @@ class ModelResolver:
     def find(self, name: str | None) -> Named:
         """Resolve `name`. The default is the alias `default`, a --model, or the one loaded."""
         aliases = self._settings.all.aliases
-        loaded = sorted({placement.spec.model for placement in self._view.placements()})
+        loaded = self._loaded()
         defaults = [
             aliases.get("default"),
             *(node.default_model for node in self._view.nodes.values()),
@@ -77,7 +149,13 @@ class ModelResolver:
             raise Failure(
                 FailureKind.MODEL_REQUIRED, with_settings_problem(message, self._view), "model"
             )
-        return Names([*self._registry.ids(), *loaded], aliases, default).find(name)
+        return Names(self._ids(), aliases, default).find(name)
+
+    def _loaded(self) -> list[str]:
+        return sorted({placement.spec.model for placement in self._view.placements()})
+
+    def _ids(self) -> list[str]:
+        return [*self._registry.ids(), *self._loaded()]
 
 
 class DraftResolver:
@@ -150,6 +228,10 @@ def _kv_bytes_per_token(config: dict[str, Any], dtype: Dtype | None) -> int:
     values = int(text.get("kv_lora_rank") or 2 * width) * int(text.get("num_hidden_layers") or 1)
     stored = dtype or text.get("dtype") or text.get("torch_dtype")
     return values * (4 if stored == "float32" else 2)
+
+
+def _adapter_unusable(why: str) -> Failure:
+    return Failure(FailureKind.MODEL_UNUSABLE, f"The adapter cannot be used: {why}.", "model")
 
 
 def _draft_unusable(model: str, why: str) -> Failure:

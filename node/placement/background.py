@@ -32,7 +32,7 @@ async def preload(
 
     async def load(name: str) -> bool:
         try:
-            await placer.pipeline(resolver.resolve(name))
+            await placer.pipeline(await resolver.checked_base(name))
         except Exception as error:  # noqa: BLE001 (no model's files may end the node)
             log.warning("%r is not loaded yet: %s", name, as_failure(error))
             return False

@@ -22,7 +22,7 @@ from node.cluster.messages import Lease, NodeState, PipelineStatus
 from node.cluster.methods import Method
 from node.memory.pool import MemoryPool
 from node.models.registry import ModelRegistry
-from node.models.resolver import DraftResolver
+from node.models.resolver import DraftResolver, ModelResolver
 from node.placement.planner import Planner
 from node.placement.policy.report import PlanReport, report_plan, servable_context
 from node.placement.profiler import Profiler
@@ -44,6 +44,7 @@ class FileFacts:
     kind: ModelKind
     size: int  # Bytes of its files of weights.
     chat: bool | None = False  # Whether it has a chat template. None if only its tokenizer knows.
+    base: str | None = None  # The id of its base, if it is an adapter.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class PlacementPreview:
     context: int | None = None  # The longest servable; the model's own if it does not fit.
     error: str | None = None
 
+    @property
+    def base(self) -> str | None:
+        return self.facts.base if self.facts else None
+
 
 FACTS = Method[str, FileFacts]("model_facts", str, FileFacts)
 REQUIREMENTS = Method[str, ModelRequirements]("model_requirements", str, ModelRequirements)
@@ -80,12 +85,13 @@ class ModelListing:
         self,
         pool: MemoryPool,
         registry: ModelRegistry,
+        resolver: ModelResolver,
         drafts: DraftResolver,
         planner: Planner,
         profiler: Profiler,
     ) -> None:
         self._pool, self._view, self._rpc = pool, pool.view, pool.rpc
-        self._registry, self._drafts = registry, drafts
+        self._registry, self._resolver, self._drafts = registry, resolver, drafts
         self._planner, self._profiler = planner, profiler
         self._previews: dict[str, PlacementPreview] = {}
         # By model: the latest lookup, and when it started.
@@ -193,6 +199,8 @@ class ModelListing:
                 async with self._lookup_slot(model), asyncio.timeout(FACTS_TIMEOUT_SECONDS):
                     facts = await self._rpc.call(holder, FACTS, model)
             self._previews.setdefault(model, PlacementPreview(facts))
+            if facts.base and not self._registry.copies(facts.base):
+                return  # A list downloads nothing, so its fit is unknown until a request has.
             requirements = await race(
                 self._rpc.call(holder, REQUIREMENTS, model), self._while_wanted(model)
             )
@@ -200,7 +208,7 @@ class ModelListing:
                 if facts.chat is None:
                     facts = replace(facts, chat=await self._rpc.call(holder, HAS_TEMPLATE, model))
                 self._previews[model] = replace(
-                    await self._preview(model, requirements), facts=facts
+                    await self._preview(facts.base or model, requirements), facts=facts
                 )
         except _NoLongerWanted:
             del self._lookups[model]
@@ -251,13 +259,18 @@ class ModelListing:
         summary = await self._registry.summary(model)
         if not summary.size:
             raise Failure(FailureKind.INVALID, "Its folder has no safetensors weights.")
+        if base := await self._resolver.base_of(model):
+            kind = (
+                await self._registry.kind(base) if self._registry.copies(base) else ModelKind.TEXT
+            )
+            return FileFacts(kind, summary.size, None, base)
         if not (kind := await self._registry.kind(model)).generates:
             return FileFacts(kind, summary.size, chat=False)
         return FileFacts(kind, summary.size, await self._registry.has_template_file(model) or None)
 
     async def _has_template(self, model: str) -> bool:
         try:
-            return (await self._registry.input_processor(model)).tokenizer.has_template
+            return (await self._resolver.input_processor(model)).tokenizer.has_template
         except Failure as failure:
             if failure.kind.status != 400:
                 raise
@@ -283,12 +296,13 @@ class ModelListing:
                 self._built[model] = stamp, await self._build_failure(model)
         if failure := self._built[model][1]:
             raise replace(failure)
-        return await self._requirements(model)
+        return await self._requirements(await self._resolver.loaded_as(model))
 
     async def _build_failure(self, model: str) -> Failure | None:
         """Build `model`, and return the Failure if the model itself is at fault."""
         try:
-            await self._registry.describe(model)
+            base = await self._resolver.base_of(model) and await self._resolver.checked_base(model)
+            await self._registry.describe(base or model)
         except Failure as failure:
             if failure.kind.status != 400:
                 raise

@@ -48,6 +48,8 @@ def plan_for(
         found = _on_this_machine(model, model_dirs, home) or _from_hub(model, store)
         folder = store.without_code(found.path, found.names, found.stamp)
         summary = summarize(folder, found.names)
+        if summary.is_adapter:
+            raise UsageError(f"{model!r} is an adapter. Plan for its base, whose weights it uses.")
         kind = kind_of(summary.config, summary.files, model)
         profile, context = asyncio.run(_measure(folder, found.names, kind))
         download = 0 if found.copy.share == "whole" else summary.size

@@ -56,7 +56,9 @@ class Reply:
         client: str,
         ingress: "Ingress",
     ) -> None:
-        self.model, self._request, self._tokenized = model, request, tokenized
+        """`model` is the id whose weights are loaded. Clients are told that of any adapter."""
+        self.model, self._base = request.adapter.model if request.adapter else model, model
+        self._request, self._tokenized = request, tokenized
         self._ttl, self._client, self._ingress = ttl, client, ingress
         self._tracked: TrackedRequest | None = None
         self._started: float | None = None
@@ -79,7 +81,7 @@ class Reply:
         """
         if self._started is None:
             ingress = self._ingress
-            place = partial(ingress.placer.pipeline, self.model)
+            place = partial(ingress.placer.pipeline, self._base)
             with ingress.failover.counted():
                 spec = await place(prompt=max(self._tokenized.prompt_lengths))
                 if not ingress.failover.router.has_files(spec, self._tokenized.fingerprint):
@@ -123,7 +125,7 @@ class Reply:
             prompt, run = len(processor.engine_request().prompt), self._ingress.failover.run
             async with tracked.cancellable(), self._running:
                 await run(
-                    self.model,
+                    self._base,
                     attempt,
                     lambda: prompt + len(processor.reply),
                     self._tokenized.fingerprint,
@@ -203,7 +205,10 @@ class Ingress:
 
     async def _open_here(self, request: Request, client: str) -> Reply:
         name, request = request.model, self._resolver.apply(request)
-        model = self._resolver.resolve(request.model)
+        target = await self._resolver.target(name)
+        model, adapter = target.model, await self._resolver.adapter_of(target)
+        if adapter:  # Its base's defaults apply to whatever is still unset.
+            request = self._resolver.apply(replace(request, model=model, adapter=adapter))
         if not (kind := await self._registry.kind(model)).generates:
             raise wrong_model_kind(model, kind)
         fingerprint, input_processor = await self._registry.current_input_processor(model)
@@ -222,6 +227,9 @@ class Ingress:
         self, model: str, request: Request, fingerprint: str, input_processor: InputProcessor
     ) -> TokenizedRequest:
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
+        input_processor = await self._registry.adapters.input_processor(
+            request.adapter, ModelRevision(model, fingerprint), input_processor
+        )
         uses_sparse_prefill = self._resolver.uses_sparse_prefill(model)
         engine_requests = await asyncio.to_thread(
             input_processor.engine_requests, request, seed, uses_sparse_prefill=uses_sparse_prefill

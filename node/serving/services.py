@@ -50,7 +50,9 @@ class Services:
         self.pipelines = PipelineManager(self.stages, self.pool, self._default_ttl, share_prefill)
         self.planner = Planner(self.pool, self.registry, self.profiler)
         drafts = DraftResolver(self.settings, self.resolver, self.registry)
-        self.listing = ModelListing(self.pool, self.registry, drafts, self.planner, self.profiler)
+        self.listing = ModelListing(
+            self.pool, self.registry, self.resolver, drafts, self.planner, self.profiler
+        )
         self.search = HubSearch(config, self.pool, self.registry, self.listing)
         self.placer = Placer(self.pool, self.registry, drafts, self.planner)
         self.autoscaler = Autoscaler(self.pool, self.placer)

@@ -107,6 +107,7 @@ class Defaults(_Table):
     max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
     context: int | None = Field(default=None, ge=1, lt=2**31)
     ttl: Annotated[float | None, BeforeValidator(_parse_duration)] = Field(default=None, ge=0)
+    adapter: str | None = Field(default=None, pattern=r"\S")
     template_arguments: dict[str, Annotated[Any, BeforeValidator(_storable)]] = {}
 
     @property

@@ -92,6 +92,7 @@ def describe_placement(placement: PipelineStatus, view: ClusterView) -> Json:
         "stages": _describe_stages(spec),
         "why": current_reason(view, spec),
         "kv_bits": spec.kv_bits,
+        "adapters": list(placement.adapters),
         "draft": spec.speculation.model or ("lookup" if spec.speculation.lookup else "off"),
         "activity": _describe_activity(placement, nodes),
     }

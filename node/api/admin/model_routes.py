@@ -117,7 +117,8 @@ async def search(request: web.Request) -> web.StreamResponse:
 async def plan(request: web.Request) -> web.Response:
     """Whether a model fits, its cuts, longest context and rough speed. No weight is fetched."""
     body, services = PlanBody.parse(await read_json(request)), request.app[SERVICES]
-    model, registry = await _resolve(services, body.model), services.registry
+    model = await services.resolver.loaded_as(await _resolve(services, body.model))
+    registry = services.registry
     report = await services.listing.plan(model)
     is_here = any(copy.share == "whole" for _, copy in registry.copies(model))
     download = 0 if is_here else (await registry.summary(model)).size
@@ -128,7 +129,8 @@ async def plan(request: web.Request) -> web.Response:
 async def load(request: web.Request) -> web.Response:
     """Load a model, and answer with its first replica's placement."""
     body, services = LoadBody.parse(await read_json(request)), request.app[SERVICES]
-    model, view = await _resolve(services, body.model), services.view
+    model = await services.resolver.checked_base(await _resolve(services, body.model))
+    view = services.view
     if body.pin is False:
         await _pin(services, model, False)
     spec = await services.placer.pipeline(model, body.min_nodes, body.mode, is_explicit_load=True)
@@ -148,7 +150,7 @@ async def load(request: web.Request) -> web.Response:
 async def unload(request: web.Request) -> web.Response:
     """Unload a model, and unpin it."""
     body, services = UnloadBody.parse(await read_json(request)), request.app[SERVICES]
-    model = services.resolver.resolve(body.model)
+    model = await services.resolver.loaded_as(body.model)
     was_pinned = services.pool.is_pinned(model)
     await _pin(services, model, False)  # A pinned model would be loaded again at once.
     was_loaded = await services.placer.unload(model, force=body.force)

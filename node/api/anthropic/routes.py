@@ -25,7 +25,7 @@ async def count_tokens(request: web.Request) -> web.Response:
     services = request.app[SERVICES]
     exchange = await asyncio.to_thread(Messages, await read_with_images(request))
     resolved = services.resolver.apply(exchange.request)
-    processor = await services.registry.input_processor(services.resolver.resolve(resolved.model))
+    processor = await services.resolver.input_processor(exchange.request.model)
     chat = resolved.offered(resolved.prompts[0])
     assert isinstance(chat, Chat)
     count = await asyncio.to_thread(processor.count, chat, resolved.template_arguments)

@@ -48,7 +48,8 @@ async def _events(request: web.Request, exchange: Exchange) -> AsyncGenerator[Ev
                     record_usage(request, reply.model, usage := event)
                     request[ANSWERED] = exchange.is_streamed
                     if exchange.keep_seconds is not None:
-                        await services.placer.set_idle_ttl(reply.model, exchange.keep_seconds)
+                        loaded = await services.resolver.loaded_as(reply.model)
+                        await services.placer.set_idle_ttl(loaded, exchange.keep_seconds)
                 yield event
     finally:
         # A reply that was cut short has no Usage event, but its tokens still count.

@@ -41,12 +41,13 @@ async def _generate(request: web.Request, dialect: type[Generation]) -> web.Stre
     if exchange.request.prompts:
         return await answer(request, exchange)
     services = request.app[SERVICES]
-    exchange.model = model = services.resolver.resolve(exchange.request.model)
+    exchange.model = services.resolver.resolve(exchange.request.model)
+    model = await services.resolver.loaded_as(exchange.model)
     if exchange.keep_seconds == 0:
         if not await services.placer.unload(model) and model not in services.registry.ids():
             raise services.registry.not_found(model)
         return web.json_response(exchange.final_object("unload"))
-    await services.placer.pipeline(model)
+    await services.placer.pipeline(await services.resolver.checked_base(exchange.model))
     if exchange.keep_seconds is not None:
         await services.placer.set_idle_ttl(model, exchange.keep_seconds)
     return web.json_response(exchange.final_object("load"))
@@ -106,9 +107,10 @@ async def show(request: web.Request) -> web.Response:
     """A model's context length and capabilities."""
     name, services = ModelBody.parse(await read_json(request)).model, request.app[SERVICES]
     model = services.resolver.resolve(name)
-    summary = await services.registry.summary(model)
-    kind = kind_of(summary.config, summary.files, model)
-    processor = await services.registry.input_processor(model) if kind.generates else None
+    base = await services.resolver.loaded_as(model)
+    summary = await services.registry.summary(base)
+    kind = kind_of(summary.config, summary.files, base)
+    processor = await services.resolver.input_processor(name) if kind.generates else None
     preview = (await services.listing.previews(services.registry.ids())).get(model)
     servable = preview and preview.context
     limits = (

@@ -50,7 +50,8 @@ async def describe_models(services: Services) -> list[Json]:
     placed = view.one_placement_each()
     disks = NodeDisks(view.nodes.values())
     entries: dict[str, Json] = {
-        m: _describe_model(services, m, previews[m], placed.get(m)) | {"copies": disks.copies(m)}
+        m: _describe_model(services, m, previews[m], placed.get(previews[m].base or m))
+        | {"copies": disks.copies(m)}
         for m in models
     }
     other_names = [alias for alias in services.settings.all.aliases if "*" not in alias]
@@ -97,6 +98,7 @@ def _describe_model(
         "created": int(modified_time(services, model)),
         "owned_by": "ringlet",
         "kind": facts and facts.kind,
+        "parent": facts and facts.base,  # vLLM's name for an adapter's base.
         "chat": False if preview.error else facts and facts.chat,
         "size": facts and facts.size,
         "context": preview.context,
@@ -143,12 +145,12 @@ async def show_model(request: web.Request) -> web.Response:
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
     """The token ids of a prompt or a chat."""
-    body, registry = TokenizeBody.parse(await read_json(request)), request.app[SERVICES].registry
+    body, resolver = TokenizeBody.parse(await read_json(request)), request.app[SERVICES].resolver
     if (body.prompt is None) == (body.messages is None):
         raise Failure(FailureKind.INVALID, "prompt: give either it or messages.", "prompt")
-    processor = await registry.input_processor(request.app[SERVICES].resolver.resolve(body.model))
+    processor = await resolver.input_processor(body.model)
     prompt = body.chat(body.messages) if body.messages else body.prompt or ""
-    arguments = request.app[SERVICES].resolver.defaults(body.model).template_arguments
+    arguments = resolver.defaults(body.model).template_arguments
     tokens = await asyncio.to_thread(
         processor.encode,
         prompt,
@@ -166,8 +168,8 @@ async def tokenize(request: web.Request) -> web.Response:
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
     """The text of token ids."""
-    body, registry = DetokenizeBody.parse(await read_json(request)), request.app[SERVICES].registry
-    processor = await registry.input_processor(request.app[SERVICES].resolver.resolve(body.model))
+    body = DetokenizeBody.parse(await read_json(request))
+    processor = await request.app[SERVICES].resolver.input_processor(body.model)
     processor.check_ids(body.tokens, "tokens")
     decoded = await asyncio.to_thread(processor.tokenizer.decode, body.tokens)
     # vLLM's clients read the first, llama.cpp's the second.

@@ -4,11 +4,20 @@ import json
 from collections.abc import Collection, Iterable
 
 from inference.core.failures import Failure, FailureKind
+from inference.core.weight_files import ADAPTER_CONFIG as ADAPTER_CONFIG
 from inference.core.weight_files import INDEX as INDEX
-from inference.core.weight_files import PART_FOLDERS, main_weights, matching, part_weights
+from inference.core.weight_files import (
+    MLX_ADAPTER,
+    PART_FOLDERS,
+    PEFT_ADAPTER,
+    main_weights,
+    matching,
+    part_weights,
+)
 from inference.core.weight_files import is_weights as is_weights
 
 CONFIG = "config.json"
+CONFIGS = (CONFIG, ADAPTER_CONFIG)  # Either marks a folder that has an id.
 MAX_SMALL_BYTES = 100 * 2**20  # The limit for one small file or safetensors header.
 USE_MLX = "Use an MLX or safetensors version of it, such as mlx-community's."
 
@@ -34,6 +43,10 @@ def weight_files(model: str, names: Collection[str], index: bytes | None) -> lis
     """
     if not matching(names, ["*.safetensors"]):
         raise unusable(_why_no_weights(model, names))
+    if is_adapter(names):  # Beside it are often checkpoints from earlier in its training.
+        if not (found := [name for name in (MLX_ADAPTER, PEFT_ADAPTER) if name in names]):
+            raise unusable(f"{model!r} has neither {MLX_ADAPTER} nor {PEFT_ADAPTER}.")
+        return found[:1]
     if CONFIG not in names:
         raise unusable(f"{model!r} is missing its {CONFIG}.")
     wanted = main_weights(names, _weight_map(model, index) if index else {})
@@ -41,6 +54,12 @@ def weight_files(model: str, names: Collection[str], index: bytes | None) -> lis
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise unusable(f"{model!r} is missing {missing[0][:100]}{more}. Copy or download it again.")
     return sorted(wanted) + part_weights(set(names) - wanted)
+
+
+def is_adapter(names: Collection[str]) -> bool:
+    """Whether these are a LoRA adapter's files. A merged model may have kept its adapter's too."""
+    has_model = any("adapter" not in name for name in matching(names, ["*.safetensors"]))
+    return ADAPTER_CONFIG in names and not (CONFIG in names and has_model)
 
 
 def has_vocabulary(names: Iterable[str]) -> bool:

@@ -82,7 +82,7 @@ class ModelFolder:
     @property
     def listed(self) -> bool:
         """Whether model lists show it, which they do even if it is unusable."""
-        return files.CONFIG in self._present
+        return not self._present.isdisjoint(files.CONFIGS)
 
     @property
     def is_settled(self) -> bool:
@@ -118,7 +118,7 @@ class ModelFolder:
     @cached_property
     def is_complete(self) -> bool:
         """Whether it has all of its weights, and a tokenizer if it generates text."""
-        if self.error_message or files.has_vocabulary(self.names):
+        if self.error_message or files.has_vocabulary(self.names) or files.is_adapter(self.names):
             return not self.error_message
         with suppress(Failure, OSError), malformed_as_unusable():
             config = summarize(self.path, self.names).config
@@ -223,14 +223,15 @@ def find_folders(model_dirs: Sequence[Path], previous: Sequence[ModelFolder]) ->
                 yield folder
 
     local = dict(found for root in reversed(model_dirs) for found in _models_in(root))
-    cached = opened(hub.cached_snapshots(files.CONFIG), "cache")
+    snapshots = hub.cached_snapshots(files.ADAPTER_CONFIG) | hub.cached_snapshots(files.CONFIG)
+    cached = opened(snapshots, "cache")
     # A snapshot that another program left unfinished is no obstacle to downloading the model.
     return [*opened(local, "model-dir"), *(folder for folder in cached if folder.is_complete)]
 
 
 def _models_in(root: Path) -> Iterator[tuple[str, Path]]:
     """The id and path of `root` if it is a model, else of its `name` and `org/name` folders."""
-    if (root / files.CONFIG) in children(root):
+    if any(child.name in files.CONFIGS for child in children(root)):
         yield root.name, root
         return
     for folder in children(root):
@@ -244,7 +245,7 @@ def _models_in(root: Path) -> Iterator[tuple[str, Path]]:
 def is_model(folder: Path) -> bool:
     """Whether `folder` looks like a model. Broken ones count, so that errors can name the fault."""
     inside = children(folder)
-    return any(c.name == files.CONFIG or c.suffix in (".safetensors", ".gguf") for c in inside)
+    return any(c.name in files.CONFIGS or c.suffix in (".safetensors", ".gguf") for c in inside)
 
 
 def children(folder: Path) -> list[Path]:

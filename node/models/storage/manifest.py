@@ -39,7 +39,11 @@ class ModelSummary:
 
     size: int  # Bytes of weights.
     files: tuple[str, ...]
-    config_json: bytes
+    config_json: bytes  # For an adapter, its adapter_config.json.
+
+    @property
+    def is_adapter(self) -> bool:
+        return files.is_adapter(self.files)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -83,11 +87,12 @@ def unsplit_profile(size: int) -> ModelProfile:
 def summarize(folder: Path, names: Iterable[str]) -> ModelSummary:
     names = tuple(names)
     size = sum((folder / name).stat().st_size for name in names if files.is_weights(name))
-    summary = ModelSummary(size, names, read_file(folder, files.CONFIG).head)
+    config = files.ADAPTER_CONFIG if files.is_adapter(names) else files.CONFIG
+    summary = ModelSummary(size, names, read_file(folder, config).head)
     try:
         _ = summary.config
     except (ValueError, TypeError, RecursionError) as error:
-        raise files.unusable(f"Its {files.CONFIG} is not a JSON object: {error}") from error
+        raise files.unusable(f"Its {config} is not a JSON object: {error}") from error
     return summary
 
 

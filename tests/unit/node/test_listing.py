@@ -48,7 +48,7 @@ def test_lookups_end_with_the_list_resume_with_the_next_and_follow_the_files(mon
         holder = Holder()
         view = SimpleNamespace(nodes={"a": holder}, placements=list)
         rpc = SimpleNamespace(call=holder.call, serve=lambda method, handler: None)
-        models = ModelListing(SimpleNamespace(view=view, rpc=rpc), None, None, None, None)
+        models = ModelListing(SimpleNamespace(view=view, rpc=rpc), *[None] * 5)
 
         async def errors():
             while not all(found := {p.error for p in (await models.previews(MODELS)).values()}):
@@ -93,7 +93,7 @@ def test_one_list_is_enough_to_learn_about_a_few_models(monkeypatch):
         holder, few = Holder(), MODELS[:20]
         view = SimpleNamespace(nodes={"a": holder}, placements=list)
         rpc = SimpleNamespace(call=holder.call, serve=lambda method, handler: None)
-        models = ModelListing(SimpleNamespace(view=view, rpc=rpc), None, None, None, None)
+        models = ModelListing(SimpleNamespace(view=view, rpc=rpc), *[None] * 5)
         await models.previews(few)
         await asyncio.sleep(0.1)  # The node is busy until well after the list.
         assert holder.building == set(few)
