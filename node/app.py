@@ -22,6 +22,7 @@ from networking.membership.members import Membership
 from networking.transport.peers import PeerServer
 from node.api.access import Access
 from node.api.admin.routes import KEYS, STOP
+from node.api.common.caller import API_KEYS
 from node.api.common.metrics import METRICS, Metrics
 from node.api.openai.response_store import ClusterResponses
 from node.api.openai.routes import RESPONSES
@@ -31,6 +32,7 @@ from node.base.home import RunningNode, local_url, register_running
 from node.base.macos import Mac, boot_id, host_names, this_mac
 from node.base.sockets import bind
 from node.base.tls import ServerTls
+from node.cluster.api_keys import ApiKeys
 from node.cluster.keys import Keyring, KeyRotation, NetworkState, rejoin_on_change
 from node.cluster.messages import NodeState, Phase
 from node.cluster.view import ClusterView
@@ -76,6 +78,7 @@ async def run_node(config: Config, announce: Callable[[str], None]) -> None:
     keys = KeyRotation(config, keyring, services.view, services.rpc)
     app = make_app(services, _make_access(config, keyring, lambda: names | set(tls.names)))
     app[STOP], app[KEYS] = stop, keys
+    app[API_KEYS] = ApiKeys(config, services.view, services.rpc)
     app[RESPONSES] = ClusterResponses(own.id, services.rpc)
     http = HttpServer(app, tls)
 
@@ -102,6 +105,7 @@ async def run_node(config: Config, announce: Callable[[str], None]) -> None:
         tasks = [
             membership.run(),
             services.run(),
+            app[API_KEYS].run(services.ingress.requests.cancel_revoked),
             stand_by(services.view, services.backend),
             rejoin_on_change(initial, config.interface, keyring, rejoin),
         ]

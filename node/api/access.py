@@ -9,7 +9,29 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from inference.core.failures import Failure, FailureKind
+from node.api.common.caller import API_KEYS, CALLER, Caller, require_admin
 from node.api.common.client import is_local, is_loopback
+from node.base.named_keys import is_named_key
+from node.cluster.api_keys import ApiKeys
+
+# The routes that a plain key may call, by method. Any that is not listed needs an admin key.
+PLAIN_ROUTES = {
+    "GET": {
+        *("/v1/models", "/v1/models/{model}", "/v1/responses/{id}", "/openapi.json"),
+        *("/api/tags", "/api/ps", "/api/version"),
+        # These show a plain key only its own requests and usage.
+        *("/v1/cluster", "/v1/cluster/events", "/v1/cluster/requests"),
+    },
+    "POST": {
+        *("/v1/chat/completions", "/v1/completions", "/v1/responses"),
+        *("/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize"),
+        *("/v1/embeddings", "/v1/rerank", "/v2/rerank"),
+        *("/v1/audio/transcriptions", "/v1/audio/translations"),
+        *("/v1/audio/speech", "/v1/audio/process"),
+        *("/api/chat", "/api/generate", "/api/embed", "/api/embeddings", "/api/show"),
+    },
+    "DELETE": {"/v1/responses/{id}"},
+}
 
 
 def is_public(path: str) -> bool:
@@ -43,15 +65,31 @@ class Access:
             message = f"The Origin {origin[:100]!r} is foreign. Allow it with --allow-origin."
             raise Failure(FailureKind.ORIGIN_NOT_ALLOWED, message)
 
-    def check_key(self, offered: Collection[str], *, is_local: bool) -> None:
-        """Refuse a client, unless it needs no key or an `offered` key is right."""
-        if is_local and not self.loopback_needs_key:
-            return
+    async def identify(self, offered: Collection[str], named: ApiKeys, *, is_local: bool) -> Caller:
+        """Whose key is among those `offered`. Refuse a client that needs one and has none.
+
+        A local client may send any placeholder. But a named key gives it only that key's rights,
+        and a revoked one gives it none.
+        """
         expected = self.api_key().encode()
-        if not any(hmac.compare_digest(key.encode(errors="replace"), expected) for key in offered):
-            source = "--api-key set" if self.loopback_needs_key else "`node key --api` prints"
-            message = f"Send the key that {source}, as `Authorization: Bearer KEY`."
-            raise Failure(FailureKind.INVALID_API_KEY, message)
+        others = [
+            k for k in offered if not hmac.compare_digest(k.encode(errors="replace"), expected)
+        ]
+        for secret in filter(is_named_key, others):
+            if key := await named.find(secret):
+                return Caller(key.name, key.id, key.admin)
+        if len(others) < len(offered):
+            return Caller()
+        if any(map(is_named_key, others)):
+            raise Failure(FailureKind.INVALID_API_KEY, "This key is unknown, or has been revoked.")
+        if is_local and not self.loopback_needs_key:
+            return Caller()
+        source = "--api-key set" if self.loopback_needs_key else "`node key --api` prints"
+        message = (
+            f"Send the key that {source}, or one from `node key add`, as "
+            "`Authorization: Bearer KEY`."
+        )
+        raise Failure(FailureKind.INVALID_API_KEY, message)
 
     def _is_ours(self, name: str) -> bool:
         return name in self.names() or is_loopback(name) or name in self.addresses()
@@ -72,7 +110,13 @@ async def check_access(request: web.Request, handler: Handler) -> web.StreamResp
     if not is_public(request.path):
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
         offered = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key")]
-        access.check_key([key for key in offered if key], is_local=is_local(request))
+        request[CALLER] = await access.identify(
+            [key for key in offered if key], request.app[API_KEYS], is_local=is_local(request)
+        )
+        if resource := request.match_info.route.resource:  # Otherwise it is a 404 or a 405.
+            method = "GET" if request.method == "HEAD" else request.method
+            if resource.canonical not in PLAIN_ROUTES.get(method, ()):
+                require_admin(request, f"{method} {resource.canonical}")
     return await handler(request)
 
 

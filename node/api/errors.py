@@ -8,6 +8,7 @@ from aiohttp.typedefs import Handler
 from inference.core.failures import Failure, FailureKind, as_failure
 from node.api.anthropic import messages as anthropic
 from node.api.common.body import Json
+from node.api.common.pacing import TooManyRequests
 from node.api.common.uploads import UploadStalled, body_too_large
 from node.api.ollama import generation as ollama
 from node.api.openai import completion_base as openai
@@ -26,6 +27,10 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         response = web.json_response(_error_body(request, stalled), status=408)
         response.force_close()
         return response
+    except TooManyRequests as refusal:
+        response = _error_response(request, refusal)
+        response.force_close()
+        return response
     except web.HTTPRequestEntityTooLarge:
         failure = body_too_large()
     except web.HTTPNotFound:
@@ -37,6 +42,10 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         if not isinstance(error, Failure):
             log.exception("%s %r failed", request.method, request.path)
         failure = as_failure(error)
+    return _error_response(request, failure)
+
+
+def _error_response(request: web.Request, failure: Failure) -> web.Response:
     headers = {"WWW-Authenticate": "Bearer"} if failure.kind is FailureKind.INVALID_API_KEY else {}
     if failure.kind.status == 429:
         headers["Retry-After"] = str(RETRY_SECONDS)

@@ -11,14 +11,17 @@ from typing import cast
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from inference.core.concurrency import FairSemaphore
 from node.api import openapi
 from node.api.access import ACCESS, Access, add_cors_headers, check_access
+from node.api.admin import key_routes as admin_keys
 from node.api.admin import model_routes as admin_models
 from node.api.admin import request_routes as admin_requests
 from node.api.admin import routes as admin
 from node.api.anthropic import routes as anthropic
 from node.api.common.http import SERVICES
 from node.api.common.metrics import METRICS, Metrics, observe_request
+from node.api.common.pacing import PACER, Pacer, pace
 from node.api.common.progress import handler_scope
 from node.api.common.uploads import (
     HELD_INPUTS,
@@ -49,6 +52,7 @@ ROUTE_TABLES = (
     admin.routes,
     admin_models.routes,
     admin_requests.routes,
+    admin_keys.routes,
     viewer.routes,
     openapi.routes,
 )
@@ -72,10 +76,18 @@ logging.getLogger("aiohttp.server").addFilter(_redact_parser_errors)
 
 def make_app(services: Services, access: Access) -> web.Application:
     # Outermost first.
-    middlewares = [observe_request, errors_as_json, check_access, release_large_body, handler_scope]
+    middlewares = [
+        observe_request,
+        errors_as_json,
+        check_access,
+        pace,
+        release_large_body,
+        handler_scope,
+    ]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app[SERVICES], app[ACCESS], app[METRICS] = services, access, Metrics()
-    app[LARGE_BODIES], app[HELD_INPUTS] = asyncio.Semaphore(MAX_LARGE_BODIES), HeldInputs()
+    app[LARGE_BODIES], app[HELD_INPUTS] = FairSemaphore(total=MAX_LARGE_BODIES), HeldInputs()
+    app[PACER] = Pacer()
     app.on_response_prepare.append(add_cors_headers)
     for table in ROUTE_TABLES:
         app.add_routes(table)

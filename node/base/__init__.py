@@ -4,6 +4,7 @@
 - home: the cluster key file and the records of running nodes
 - log_file: writing, rotating and reading a home's log
 - macos: calls to macOS's programs, and the machine's names and identity
+- named_keys: named API keys, and the file of their hashes
 - process: a node as a child process
 - sockets: binding listening sockets
 - tasks: asyncio helpers for background, shared and cached work

@@ -45,7 +45,7 @@ def cluster_key(home: Path) -> str:
     """The home's cluster key, created on first use. Concurrent callers all get the same key."""
     path = home / "key.json"
     if not path.exists():
-        temporary = _write_temporary(home, _key_file(new_key(), []))
+        temporary = write_temporary(home, _key_file(new_key(), []))
         with suppress(FileExistsError):
             os.link(temporary, path)
         temporary.unlink()
@@ -56,7 +56,7 @@ def set_cluster_key(home: Path, key: str) -> None:
     """Replace the cluster key after a rotation or a pairing. No --key can undo this."""
     path = home / "key.json"
     known = _read_keys(path) if path.exists() else []
-    temporary = _write_temporary(home, _key_file(_trimmed(key), known))
+    temporary = write_temporary(home, _key_file(_trimmed(key), known))
     (home / "key.undo.json").unlink(missing_ok=True)
     temporary.replace(path)
 
@@ -85,8 +85,8 @@ def adopt_given_key(home: Path, key: str) -> bool:
         )
     if known:
         undo = {"version": UNDO_FORMAT, "sha256": sorted(restorable | {_digest(known[0])})}
-        _write_temporary(home, undo).replace(undo_path)
-    _write_temporary(home, _key_file(key, known)).replace(path)
+        write_temporary(home, undo).replace(undo_path)
+    write_temporary(home, _key_file(key, known)).replace(path)
     return True
 
 
@@ -126,7 +126,7 @@ def _key_file(key: str, known: list[str]) -> dict[str, object]:
     return {"version": KEY_FORMAT, "key": key, "earlier": [old for old in known if old != key]}
 
 
-def _write_temporary(home: Path, content: object) -> Path:
+def write_temporary(home: Path, content: object) -> Path:
     """Write a complete JSON file under a temporary name, for the caller to move into place."""
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=home, delete=False) as file:  # Mode 0600.

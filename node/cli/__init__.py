@@ -4,7 +4,8 @@ The commands:
 
 - start, status, chat, search, plan, bench, demo: the command of the same name
 - models: `models`, `load`, `unload`, `pull`, `rm` and `clear-cache`
-- pairing: `invite`, `join` and `key`, with their networking in invitations
+- pairing: `invite` and `join`, with their networking in invitations
+- keys: `key`
 - requests: `requests` and `cancel`
 - running: `stop` and `logs`
 - launch: `launch`, with each agent's configuration in agents, and its way into TLS in tunnel
@@ -32,6 +33,7 @@ from node.cli import (
     chat,
     demo,
     doctor,
+    keys,
     launch,
     models,
     pairing,
@@ -94,7 +96,7 @@ for command in (
     models.clear_cache,
     pairing.invite,
     pairing.join,
-    pairing.key,
 ):
     app.command()(command)
+app.add_typer(keys.key, name="key")
 app.add_typer(service.service, name="service")

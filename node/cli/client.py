@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from node.base.config import UsageError, parse_api_key, usable_addresses
 from node.base.home import local_url, running_nodes, stored_key
+from node.base.named_keys import is_named_key
 from node.cli.channels import Channel, open_channel
 
 GET_TIMEOUT_SECONDS = 30  # A POST has no limit: it may be waiting for a download.
@@ -101,6 +102,8 @@ class Client:
 
     def _error_message(self, response: HTTPResponse) -> str:
         if response.status == 401:
+            if self.api_key and is_named_key(self.api_key):
+                return "This node does not know that API key, or it has been revoked."
             return "This node wants its API key. Give it with --api-key or RINGLET_API_KEY."
         try:
             details = json.load(response)["error"]

@@ -1,4 +1,4 @@
-"""`node invite`, `join` and `key`: sharing, showing and rotating the cluster key."""
+"""`node invite` and `join`: sharing the cluster key."""
 
 from collections.abc import Coroutine
 from pathlib import Path
@@ -9,10 +9,8 @@ import typer
 from node.base.config import DEFAULT_HOME, UsageError, machine_name, parse_peer, usable_addresses
 from node.cli.common import (
     PORT_SETTINGS,
-    ApiKey,
     Home,
     Interface,
-    connect,
     echo,
     env_option,
     one_line_errors,
@@ -85,45 +83,6 @@ def join(
             )
         if peer:
             echo("Without multicast, a node also needs --peer, with the other's peer port.")
-
-
-def key(
-    home: Home = DEFAULT_HOME,
-    api: Annotated[bool, typer.Option("--api", help="Print the key for HTTP clients.")] = False,
-    rotate: Annotated[
-        bool, typer.Option("--rotate", help="First move the connected nodes to a new key.")
-    ] = False,
-    interface: Interface = None,
-    api_key: ApiKey = None,
-) -> None:
-    """Print the cluster key, making it if needed."""
-    from node.base.home import cluster_key
-
-    with one_line_errors():
-        if rotate:
-            _rotate(home, interface, api_key)
-        secret = cluster_key(home)
-    if api:
-        from networking.security.identity import Identity
-
-        secret = Identity(secret).api_key
-    typer.echo(secret)
-
-
-def _rotate(home: Path, interface: str | None, api_key: str | None) -> None:
-    """Move the cluster to a new key through the running node, or only this home if none runs."""
-    from node.base.home import cluster_key, new_key, running_nodes, set_cluster_key
-
-    if running_nodes(home):
-        node = connect(home, interface=interface, api_key=api_key)
-        result = node.request_json("/v1/cluster/rotate-key", {"key": cluster_key(home)})
-        echo(f"Moved to the new key: {', '.join(result['moved'])}.", err=True)
-        if result["missed"]:
-            echo(f"Did not answer: {', '.join(result['missed'])}.", err=True)
-    else:
-        set_cluster_key(home, new_key())
-        echo("No node is running here, so only this home has the new key.", err=True)
-    echo("Any other needs `node invite`. The key for HTTP clients has changed too.", err=True)
 
 
 def _members_left_behind(home: Path, interface: str | None) -> list[str]:

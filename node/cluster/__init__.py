@@ -11,6 +11,7 @@
 - history: sharing that history, and recording the nodes that join and leave.
 - health: pure checks on links and executors.
 - keys: the cluster key, its rotation, and rejoining when it or the network changes.
+- api_keys: the named API keys that are valid, and their replication.
 
 It may import inference, networking and node.base.
 """

@@ -1,6 +1,7 @@
 """What nodes tell each other about their clients' requests. None of it is a request's text."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from node.cluster.methods import Method
@@ -60,6 +61,28 @@ class RequestStatus:
     completion_tokens: int = 0
     seconds: RequestTimes = RequestTimes()
     progress: PromptProgress | None = None  # While it is READING.
+    tenant: str = ""  # The id of its named key.
+
+
+@dataclass(frozen=True)
+class KeyUsage:
+    """What one API key has asked of models."""
+
+    requests: int = 0
+    active: int = 0  # Those of them that are under way.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    def __add__(self, other: "KeyUsage") -> "KeyUsage":
+        return KeyUsage(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+def summed(usages: Iterable[tuple[str, KeyUsage]]) -> dict[str, KeyUsage]:
+    totals: dict[str, KeyUsage] = {}
+    for key, usage in usages:
+        totals[key] = totals[key] + usage if key in totals else usage
+    return totals
 
 
 @dataclass(frozen=True)
@@ -68,6 +91,7 @@ class RequestSummary:
 
     shown: tuple[RequestStatus, ...] = ()  # The oldest that are under way, and the last that ended.
     active: int = 0  # How many are under way in all.
+    usage: dict[str, KeyUsage] = field(default_factory=dict)  # By tenant, since the node started.
 
 
 # To any node: its requests that are under way, and its recent ones.

@@ -3,11 +3,11 @@
 import asyncio
 import secrets
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, fields
-from itertools import islice
+from itertools import count, islice
 
 from inference.core.concurrency import together, within
 from inference.core.failures import Failure, FailureKind, as_failure
@@ -17,11 +17,13 @@ from node.cluster.messages import Phase
 from node.cluster.requests import (
     CANCEL_REQUEST,
     LIST_REQUESTS,
+    KeyUsage,
     PromptProgress,
     RequestState,
     RequestStatus,
     RequestSummary,
     RequestTimes,
+    summed,
 )
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
@@ -62,7 +64,9 @@ class TrackedSequence:
 class TrackedRequest:
     """One request's state, token counts and times. It is as far on as its furthest sequence."""
 
-    def __init__(self, view: ClusterView, model: str, client: str) -> None:
+    def __init__(self, view: ClusterView, model: str, client: str, tenant: str) -> None:
+        self.tenant = tenant
+        self._why_cancelled = ""
         self.id, self._model, self._client = secrets.token_hex(4), model, client
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self._view, self._clock = view, asyncio.get_running_loop().time
@@ -117,15 +121,19 @@ class TrackedRequest:
             except TimeoutError:
                 if not scope.expired():
                     raise
-        message = "This request was cancelled, with `node cancel` or in the viewer."
-        raise Failure(FailureKind.CANCELLED, message)
+        raise Failure(FailureKind.CANCELLED, f"This request was cancelled, {self._why_cancelled}.")
 
     @property
     def has_ended(self) -> bool:
         return self._state.has_ended
 
-    def cancel(self) -> None:
+    def usage(self) -> KeyUsage:
+        tokens = self.prompt_tokens, self.cached_tokens, self.completion_tokens
+        return KeyUsage(1, int(not self.has_ended), *tokens)
+
+    def cancel(self, why: str = "with `node cancel` or in the viewer") -> None:
         if not self.has_ended:
+            self._why_cancelled = why
             self.end(RequestState.CANCELLED)
             for scope in self._cancel_scopes:
                 scope.reschedule(self._clock())
@@ -151,6 +159,7 @@ class TrackedRequest:
             self.completion_tokens,
             RequestTimes(**{name: round(value, 2) for name, value in self._seconds.items()}),
             progress,
+            self.tenant,
         )
 
     def _advance(self) -> None:
@@ -184,6 +193,12 @@ class TrackedRequest:
         return PromptProgress(*counts, seconds, left and round(left, 1))
 
 
+def _oldest_of_each(requests: list[TrackedRequest]) -> list[TrackedRequest]:
+    """Each tenant's oldest request, then each one's second, and so on."""
+    ranks = defaultdict[str, Iterator[int]](count)
+    return sorted(requests, key=lambda request: next(ranks[request.tenant]))
+
+
 class RequestTracker:
     """This node's requests under way and its recent ones, and the way to those of other nodes."""
 
@@ -191,13 +206,14 @@ class RequestTracker:
         self._view, self._rpc = view, rpc
         self._active: dict[str, TrackedRequest] = {}  # By id, oldest first.
         self._recent = deque[RequestStatus](maxlen=RECENT_REQUESTS)
+        self._ended_usage: dict[str, KeyUsage] = {}  # By tenant.
         rpc.serve(LIST_REQUESTS, self._list_own)
         rpc.serve(CANCEL_REQUEST, self._cancel_own)
 
     @contextmanager
-    def track(self, model: str, client: str) -> Iterator[TrackedRequest]:
+    def track(self, model: str, client: str, tenant: str = "") -> Iterator[TrackedRequest]:
         """List a request while the block runs. How the block ends is how the request ended."""
-        request = TrackedRequest(self._view, model, client)
+        request = TrackedRequest(self._view, model, client, tenant)
         self._active[request.id] = request
         try:
             yield request
@@ -208,15 +224,27 @@ class RequestTracker:
         finally:
             request.end(RequestState.DISCONNECTED)
             self._recent.append(self._active.pop(request.id).status())
+            self._ended_usage[tenant] = self._ended_usage.get(tenant, KeyUsage()) + request.usage()
+
+    def usage(self) -> dict[str, KeyUsage]:
+        """By tenant, what this node's clients have used, their requests under way included."""
+        active = ((request.tenant, request.usage()) for request in self._active.values())
+        return summed([*self._ended_usage.items(), *active])
+
+    def cancel_revoked(self, tenants: Collection[str]) -> None:
+        for request in self._active.values():
+            if request.tenant in tenants:
+                request.cancel("since its key was revoked")
 
     async def run(self) -> None:
         """Publish a summary. It is sampled, so that its cost does not grow with the traffic."""
         while True:
             await asyncio.sleep(PUBLISH_SECONDS)
             active = [each for each in self._active.values() if not each.has_ended]
-            oldest = (each.status() for each in active[:PUBLISHED_ACTIVE])
+            oldest = (each.status() for each in _oldest_of_each(active)[:PUBLISHED_ACTIVE])
             shown = (*oldest, *islice(reversed(self._recent), PUBLISHED_RECENT))
-            self._view.update(urgent=False, requests=RequestSummary(shown, len(active)))
+            summary = RequestSummary(shown, len(active), self.usage())
+            self._view.update(urgent=False, requests=summary)
 
     async def everywhere(self) -> dict[str, Sequence[RequestStatus]]:
         """Each node's requests. For a node that does not answer, those that it last published."""

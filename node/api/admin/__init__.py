@@ -4,6 +4,7 @@
   and key rotation.
 - model_routes.py: planning, loading, unloading, pulling and removing a model.
 - request_routes.py: listing and cancelling requests.
+- key_routes.py: adding, listing and revoking named API keys.
 - cluster.py: the cluster's state as JSON.
 
 Of `node.api` it imports `common`, and `openai` for the warm-up request.

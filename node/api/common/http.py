@@ -1,14 +1,22 @@
-"""What a handler needs from its HTTP request: the node's services, and the JSON."""
+"""What a handler needs from its HTTP request: the node's services, the model and the JSON."""
 
 import asyncio
 
 from aiohttp import web
 
 from node.api.common.body import Json, parse_json
+from node.api.common.caller import check_may_use
 from node.api.common.uploads import read_body
 from node.serving.services import Services
 
 SERVICES = web.AppKey("services", Services)
+
+
+def model_for(request: web.Request, name: str | None) -> str:
+    """The id of the model called `name`, if the request's key may use it."""
+    services = request.app[SERVICES]
+    check_may_use(request, services, model := services.resolver.resolve(name))
+    return model
 
 
 async def read_json(request: web.Request) -> Json:

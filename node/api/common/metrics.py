@@ -2,15 +2,17 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from inference.core.outputs import Usage
+from node.api.common.caller import CALLER, tenant_of
+from node.cluster.requests import KeyUsage
 from node.cluster.view import ClusterView
 
 log = logging.getLogger(__name__)
@@ -82,7 +84,10 @@ async def observe_request(request: web.Request, handler: Handler) -> web.StreamR
         metrics.requests.labels(route, str(status)).inc()
         metrics.seconds.labels(route).observe(seconds)
         level = logging.DEBUG if route.startswith("/viewer/") and status < 400 else logging.INFO
-        request_line = f"{request.remote} {request.method} {request.rel_url.raw_path[:200]!r}"
+        client = (
+            f"{request[CALLER].name} at {request.remote}" if tenant_of(request) else request.remote
+        )
+        request_line = f"{client} {request.method} {request.rel_url.raw_path[:200]!r}"
         log.log(
             level,
             "%s %d in %.0f ms%s",
@@ -119,3 +124,20 @@ class NodeGauges(Collector):
         for peer, rtt_ms in own.rtt_ms.items():
             links.add_metric([peer, view.name_of(peer)], rtt_ms / 1000)
         yield from (leases, links)
+
+
+class KeyCounters(Collector):
+    """What each key has asked of this node, by its name."""
+
+    def __init__(self, usage: Mapping[str, KeyUsage]) -> None:
+        self._usage = usage
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        requests = CounterMetricFamily("ringlet_key_requests", "Sent to a model.", labels=["key"])
+        tokens = CounterMetricFamily("ringlet_key_tokens", "So far.", labels=["key", "kind"])
+        for name, usage in self._usage.items():
+            requests.add_metric([name], usage.requests)
+            tokens.add_metric([name, "prompt"], usage.prompt_tokens)
+            tokens.add_metric([name, "cached"], usage.cached_tokens)
+            tokens.add_metric([name, "completion"], usage.completion_tokens)
+        yield from (requests, tokens)

@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from node.api.common.body import Json
+from node.api.common.caller import CALLER, tenant_of
 from node.api.common.exchange import Exchange
 from node.cluster.requests import PromptProgress, RequestStatus
 
@@ -25,10 +26,11 @@ async def handler_scope(request: web.Request, handler: Handler) -> web.StreamRes
 
 
 def client_of(request: web.Request) -> str:
-    """The client's address, and the program that its User-Agent names first."""
+    """The client's named key, its address, and the program that its User-Agent names first."""
     program = re.match(r"[\w.-]{0,32}", request.headers.get("User-Agent", ""), re.ASCII)
     name = program[0].replace("Mozilla", "browser") if program else ""
-    return f"{request.remote or ''} {name}".strip()
+    key = f"{request[CALLER].name} at " if tenant_of(request) else ""
+    return f"{key}{request.remote or ''} {name}".strip()
 
 
 def progress_json(progress: PromptProgress) -> Json:

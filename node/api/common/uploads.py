@@ -8,21 +8,24 @@ turn ends, a large one counts against a joint limit on bytes instead.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterable, Awaitable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn, TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from inference.core.concurrency import race, within
+from inference.core.concurrency import FairSemaphore, race, within
 from inference.core.failures import Failure, FailureKind
+from node.api.common.caller import tenant_of
+from node.api.common.pacing import end_paced_turn
 
 MAX_BODY_BYTES = 64 * 2**20
 SMALL_BODY_BYTES = 2**20
 MAX_LARGE_BODIES = 2  # Being read, parsed or tokenized at once.
 MAX_WAIT_SECONDS = 60.0
-MAX_HELD_BYTES = 256 * 2**20  # One request alone may hold more.
+MAX_HELD_BYTES = 256 * 2**20  # A key's only request may go beyond it.
 # An upload has stalled if a period of STALL_SECONDS brings fewer than MIN_PROGRESS_BYTES.
 STALL_SECONDS = 15.0
 MIN_PROGRESS_BYTES = 64 * 2**10
@@ -32,10 +35,14 @@ MIN_PROGRESS_BYTES = 64 * 2**10
 class HeldInputs:
     """The bytes of large inputs that accepted requests keep in memory."""
 
-    size: int = 0
+    by_tenant: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def size(self) -> int:
+        return self.by_tenant.total()
 
 
-LARGE_BODIES = web.AppKey("large_bodies", asyncio.Semaphore)
+LARGE_BODIES = web.AppKey("large_bodies", FairSemaphore)
 HELD_INPUTS = web.AppKey("held_inputs", HeldInputs)
 _HELD_BYTES = web.RequestKey("held_bytes", int)
 _HAS_TURN = web.RequestKey("has_turn", bool)
@@ -104,19 +111,20 @@ async def take_turn_if_large(request: web.Request, size: int) -> None:
 
 
 async def take_turn(request: web.Request) -> None:
-    """Wait, in order of arrival, until this request may hold a large body, or raise a 429."""
+    """Wait until this request may hold a large body, or raise a 429. Keys take turns."""
     if request.get(_HAS_TURN):
         return
-    if not await within(MAX_WAIT_SECONDS, request.app[LARGE_BODIES].acquire()):
+    if not await within(MAX_WAIT_SECONDS, request.app[LARGE_BODIES].acquire(tenant_of(request))):
         message = f"This body waited {MAX_WAIT_SECONDS:g} s behind other large ones. Try again."
         raise Failure(FailureKind.BUSY, message)
     request[_HAS_TURN] = True
 
 
 def end_turn(request: web.Request) -> None:
-    """Let the next large body in. Call it once the request is accepted, before any long work."""
+    """Let the next body in. Call it once the request is accepted, before any long work."""
+    end_paced_turn(request)
     if request.pop(_HAS_TURN, False):
-        request.app[LARGE_BODIES].release()
+        request.app[LARGE_BODIES].release(tenant_of(request))
 
 
 def hold_input(request: web.Request, decoded_bytes: int = 0) -> None:
@@ -124,14 +132,15 @@ def hold_input(request: web.Request, decoded_bytes: int = 0) -> None:
     if not request.get(_HAS_TURN):
         return
     held, size = request.app[HELD_INPUTS], request.content.total_bytes + decoded_bytes
-    others = held.size - request.get(_HELD_BYTES, 0)
-    if others and others + size > MAX_HELD_BYTES:
+    tenant, before = tenant_of(request), request.get(_HELD_BYTES, 0)
+    if held.by_tenant[tenant] > before and held.size - before + size > MAX_HELD_BYTES:
         message = (
             f"Large embedding, reranking and audio inputs may come to {MAX_HELD_BYTES // 2**20} "
             "MiB at once on a node. Try again when others have been answered."
         )
         raise Failure(FailureKind.BUSY, message)
-    held.size, request[_HELD_BYTES] = others + size, size
+    held.by_tenant[tenant] += size - before
+    request[_HELD_BYTES] = size
     end_turn(request)
 
 
@@ -148,7 +157,7 @@ async def release_large_body(request: web.Request, handler: Handler) -> web.Stre
     finally:
         end_turn(request)
         if size := request.pop(_HELD_BYTES, 0):
-            request.app[HELD_INPUTS].size -= size
+            request.app[HELD_INPUTS].by_tenant[tenant_of(request)] -= size
 
 
 def _declared_size(request: web.Request) -> int:

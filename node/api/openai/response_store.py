@@ -2,19 +2,19 @@
 
 A response stays in the memory of the node that made it. Its id, and those of its output items, name
 that node, so any other node knows whom to ask. Everything is held and sent as JSON text.
+To any key but the one that made it, a response does not exist.
 """
 
 import json
-import math
 import re
 import secrets
 import threading
+from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
-
-from cachetools import Cache, LRUCache
 
 from inference.core.failures import Failure, FailureKind
 from node.api.common.body import Json
@@ -33,6 +33,7 @@ class Lookup:
 
     action: Literal["get", "delete", "conversation", "items"]
     ids: tuple[str, ...]
+    tenant: str = ""
 
 
 # Replies with a response or an item at a time, since a conversation may not fit in one message.
@@ -47,36 +48,48 @@ class StoredResponse:
     conversation: tuple[str, ...]  # From its start, since earlier responses may be evicted first.
     outputs: dict[str, str]  # The conversation's last items, by id.
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.response) + sum(map(len, self.conversation))
 
 
 class ResponseStore:
-    """One node's responses by id, in memory. The least recently used are evicted first."""
+    """One node's responses by id, in memory.
+
+    The tenant with the largest share of a limit loses its least recently used response first.
+    """
 
     def __init__(
         self, node: str = "local", max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES
     ) -> None:
         self._node, self._max_responses, self._max_bytes = node, max_responses, max_bytes
-        # An LRUCache takes one limit, so `put` applies both.
-        self._cache: LRUCache[str, StoredResponse] = LRUCache(math.inf, lambda entry: entry.size)
+        # By tenant and id, least recently used first.
+        self._entries = OrderedDict[tuple[str, str], StoredResponse]()
+        self._counts, self._sizes = Counter[str](), Counter[str]()  # By tenant.
         self._lock = threading.Lock()  # Replies that are not streamed are made in threads.
 
     def new_id(self, prefix: str) -> str:
         """An id for a response or an output item, which names this node."""
         return f"{prefix}_{self._node}_{secrets.token_hex(16)}"
 
-    def put(self, response: Json, inputs: Sequence[str]) -> bool:
+    def put(self, response: Json, inputs: Sequence[str], tenant: str = "") -> bool:
         """Store a response to the items `inputs`. Returns False if it alone is over the limit."""
         outputs = {item["id"]: json.dumps(item) for item in response["output"]}
         entry = StoredResponse(json.dumps(response), (*inputs, *outputs.values()), outputs)
         if entry.size > self._max_bytes:
             return False
         with self._lock:
-            self._cache[response["id"]] = entry
-            while len(self._cache) > self._max_responses or self._cache.currsize > self._max_bytes:
-                self._cache.popitem()
+            self._remove(key := (tenant, response["id"]))
+            self._entries[key] = entry
+            self._counts[tenant] += 1
+            self._sizes[tenant] += entry.size
+            for held, limit in (
+                (self._counts, self._max_responses),
+                (self._sizes, self._max_bytes),
+            ):
+                while held.total() > limit:
+                    older = (other for other in self._entries if other != key)
+                    self._remove(max(older, key=lambda other: held[other[0]]))
         return True
 
     def find(self, lookup: Lookup) -> list[str]:
@@ -86,15 +99,21 @@ class ResponseStore:
                 return self._items(lookup)
             found: list[str] = []
             for name in lookup.ids:
-                if name not in self._cache:
+                if not (entry := self._entries.get(key := (lookup.tenant, name))):
                     raise _not_found(lookup, name)
-                entry = self._cache.pop(name) if lookup.action == "delete" else self._cache[name]
+                self._entries.move_to_end(key)
+                if lookup.action == "delete":
+                    self._remove(key)
                 found += entry.conversation if lookup.action == "conversation" else [entry.response]
             return found
 
+    def _remove(self, key: tuple[str, str]) -> None:
+        if entry := self._entries.pop(key, None):
+            self._counts[key[0]] -= 1
+            self._sizes[key[0]] -= entry.size
+
     def _items(self, lookup: Lookup) -> list[str]:
-        # The base class's lookup does not count as a use, so the search leaves the order alone.
-        entries = (Cache.__getitem__(self._cache, key) for key in self._cache)
+        entries = (entry for (tenant, _), entry in self._entries.items() if tenant == lookup.tenant)
         items = {name: item for entry in entries for name, item in entry.outputs.items()}
         if missing := [name for name in lookup.ids if name not in items]:
             raise _not_found(lookup, missing[0])

@@ -41,7 +41,7 @@ class Responses(Exchange):
     frames also updates that list, so a reply that is not streamed makes them and drops them.
     `agent` is the text by which the client names itself in its headers. `history` is the
     conversation of the previous response, and `referenced` has the items that the input names by
-    id, both as JSON text.
+    id, both as JSON text. Only `tenant` can read the stored response.
     """
 
     def __init__(
@@ -51,7 +51,9 @@ class Responses(Exchange):
         agent: str = "",
         history: Sequence[str] = (),
         referenced: Mapping[str, str] | None = None,
+        tenant: str = "",
     ) -> None:
+        self._tenant = tenant
         body, referenced = ResponseBody.parse(data), referenced or {}
         self._store, self._should_store, self._agent = store, body.store, agent
         self._input = [Item.parse(json.loads(text)) for text in history]
@@ -244,7 +246,9 @@ class Responses(Exchange):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         if self._should_store:
-            self._fields["store"] = self._store.put(self._snapshot(), self._input_json)
+            self._fields["store"] = self._store.put(
+                self._snapshot(), self._input_json, self._tenant
+            )
         return self._frame(self._status, response=self._snapshot())
 
     def _snapshot(self) -> Json:

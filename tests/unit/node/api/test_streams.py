@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
+from inference.core.concurrency import FairSemaphore
 from inference.core.failures import Failure, FailureKind
 from inference.core.outputs import (
     ArgumentsDelta,
@@ -54,7 +55,7 @@ def serve(path, events, check, data=None):
 
     async def run():
         app = web.Application(middlewares=[errors_as_json])
-        app[LARGE_BODIES] = asyncio.Semaphore()
+        app[LARGE_BODIES] = FairSemaphore(total=1)
         app.router.add_post(path, handle)
         async with TestClient(TestServer(app)) as client:
             await check(await client.post(path, data=data or json.dumps(BODY)))

@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
+from inference.core.concurrency import FairSemaphore
 from inference.core.failures import Failure, FailureKind
 from node.api.common import image_urls, uploads
 from node.api.common.body import parse_json
@@ -40,7 +41,7 @@ async def image(request):
 async def serving(handler=echo):
     """A client of a server that holds one large body at a time."""
     app = web.Application(middlewares=[errors_as_json, uploads.release_large_body])
-    app[uploads.LARGE_BODIES] = asyncio.Semaphore(1)
+    app[uploads.LARGE_BODIES] = FairSemaphore(total=1)
     app[uploads.HELD_INPUTS] = uploads.HeldInputs()
     app[SERVICES] = SimpleNamespace(config=SimpleNamespace(allow_image_urls=True))
     app.router.add_post("/", handler)
@@ -68,7 +69,7 @@ def test_only_a_large_body_waits_for_its_turn(monkeypatch, encode):
             async def status(body):
                 return (await client.post("/", **encode(body))).status
 
-            async with client.app[uploads.LARGE_BODIES]:
+            async with client.app[uploads.LARGE_BODIES].turn():
                 waiting = asyncio.create_task(status(LARGE))
                 assert await asyncio.gather(*(status(b"{}") for _ in range(20))) == [200] * 20
                 assert not waiting.done()
@@ -76,7 +77,7 @@ def test_only_a_large_body_waits_for_its_turn(monkeypatch, encode):
             assert [await status(LARGE * 9), await status(LARGE[:-1])] == [413, 400]
             assert not client.app[uploads.LARGE_BODIES].locked()
             monkeypatch.setattr(uploads, "MAX_WAIT_SECONDS", 0.01)
-            async with client.app[uploads.LARGE_BODIES]:
+            async with client.app[uploads.LARGE_BODIES].turn():
                 assert await status(LARGE) == 429
 
     asyncio.run(scenario())
@@ -97,14 +98,16 @@ def test_images_by_url_take_a_turn_once_they_are_large(monkeypatch):
                 response = await client.post("/", json={"messages": messages})
                 return response.status, (await response.text()).count("base64")
 
-            async with client.app[uploads.LARGE_BODIES]:
+            async with client.app[uploads.LARGE_BODIES].turn():
                 waiting = asyncio.create_task(ask(2))
                 assert await ask(1) == (200, 1)
                 await asyncio.sleep(image_urls.TIMEOUT_SECONDS)  # Waiting does not use it up.
                 assert not waiting.done()
             assert await waiting == (200, 2)
             monkeypatch.setattr(uploads, "MAX_WAIT_SECONDS", 0.01)
-            async with client.app[uploads.LARGE_BODIES]:  # Old images are not dropped for this.
+            async with client.app[
+                uploads.LARGE_BODIES
+            ].turn():  # Old images are not dropped for this.
                 assert await ask(2, {"role": "assistant"}, {"role": "user"}) == (429, 0)
 
     asyncio.run(scenario())
