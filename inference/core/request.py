@@ -1,7 +1,8 @@
 """What a client asks for, in no dialect's terms, and what the ingress sends the head for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Literal
 
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic refuses typing's.
@@ -16,18 +17,34 @@ Tokens = tuple[int, ...]
 Span = tuple[int, int]  # A start and a stop.
 Schema = dict[str, Any]
 
-IMAGE_MARK = "\ufdd0"  # A noncharacter: Unicode keeps these for a program's own use.
-UNSEEN_IMAGE = "[An image, which this model cannot see.]"
+Modality = Literal["image", "video", "audio"]
+
+MEDIA_MARK = "\ufdd0"  # A noncharacter: Unicode keeps these for a program's own use.
+# What a model reads in place of a file that it cannot be given.
+UNREAD_NOTES: dict[Modality, str] = {
+    "image": "[An image, which this model cannot see.]",
+    "video": "[A video, which this model cannot see.]",
+    "audio": "[Audio, which this model cannot hear.]",
+}
+
+
+@dataclass(frozen=True)
+class MediaFile:
+    """An image, video or audio file, not yet decoded."""
+
+    modality: Modality
+    data: bytes
 
 
 @dataclass(frozen=True)
 class PlacedImage:
-    """An image's file, and the prompt's tokens [start, stop) that stand for it."""
+    """A media file, and the prompt's tokens [start, stop) that stand for it."""
 
-    data: bytes
+    file: MediaFile
     digest: str
     start: int
     stop: int
+    cuts: tuple[int, ...] = ()  # Where a step may end inside it, from `start`: between frames.
 
 
 @dataclass(frozen=True)
@@ -71,8 +88,8 @@ class Message:
     """One turn of a chat."""
 
     role: str
-    content: str  # With one IMAGE_MARK where each of `images` stands.
-    images: tuple[bytes, ...] = ()  # Image files, not yet decoded.
+    content: str  # With one MEDIA_MARK where each of `media` stands.
+    media: tuple[MediaFile, ...] = ()
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # In a tool's message: the id of the call that it answers.
@@ -216,23 +233,29 @@ class EngineRequest:
 
 def longest_unsplit_image(images: Iterable[PlacedImage]) -> int:
     """The most tokens by which a prefill chunk may grow so as not to cut an image."""
-    lengths = (image.stop - image.start for image in images)
-    return max((length for length in lengths if length <= MAX_UNSPLIT_IMAGE_TOKENS), default=0)
+    return max(map(len, _unsplit_spans(images)), default=0)
 
 
 def chunk_end(images: Iterable[PlacedImage], end: int) -> int:
     """Where a chunk that would end at `end` must end: there, or after the image that it cuts."""
-    return image.stop if (image := _cut_by(images, end)) else end
+    return span.stop if (span := _cut_by(images, end)) else end
 
 
 def chunk_start(images: Iterable[PlacedImage], start: int) -> int:
     """Where a chunk that would begin at `start` must begin: there, or before the image it cuts."""
-    return image.start if (image := _cut_by(images, start)) else start
+    return span.start if (span := _cut_by(images, start)) else start
 
 
-def _cut_by(images: Iterable[PlacedImage], position: int) -> PlacedImage | None:
-    uncut = (image for image in images if image.stop - image.start <= MAX_UNSPLIT_IMAGE_TOKENS)
-    return next((image for image in uncut if image.start < position < image.stop), None)
+def _cut_by(images: Iterable[PlacedImage], position: int) -> range | None:
+    return next((span for span in _unsplit_spans(images) if position in span[1:]), None)
+
+
+def _unsplit_spans(images: Iterable[PlacedImage]) -> Iterator[range]:
+    """The runs of tokens that must share a step: an image, a sound or a video's frame."""
+    for image in images:
+        for start, stop in pairwise((0, *image.cuts, image.stop - image.start)):
+            if stop - start <= MAX_UNSPLIT_IMAGE_TOKENS:
+                yield range(image.start + start, image.start + stop)
 
 
 def searchable(tokens: Iterable[int]) -> str:

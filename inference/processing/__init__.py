@@ -6,7 +6,7 @@ Input:
     chat_template     probes a model's chat template, and renders any conversation through it
     history           rewrites messages into the forms that a template accepts
     escaping          keeps message text from being tokenized as control tokens
-    multimodal        decodes images and places their tokens in a prompt
+    multimodal        places the tokens of images, video and audio in a prompt
     infill            writes a fill-in-the-middle prompt in a code model's own tokens
     grammar           builds the grammar for structured output and forced tool calls
     schemas           checks a JSON schema, or relaxes it to what can be enforced

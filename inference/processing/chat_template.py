@@ -11,10 +11,11 @@ from functools import cached_property
 from typing import Any
 
 from inference.core.failures import Failure, FailureKind
-from inference.core.request import IMAGE_MARK, Chat, Message, Tool, ToolCall
+from inference.core.request import MEDIA_MARK, Chat, MediaFile, Message, Modality, Tool, ToolCall
 from inference.processing import history
 from inference.processing.escaping import restore_separators
 from inference.processing.history import Messages
+from inference.processing.multimodal import Mark
 from inference.processing.reply_format import ReplyFormat, tool_definition
 
 _TOOL = Tool("probe_tool", "probe-purpose", {"properties": {"key": {"type": "string"}}})
@@ -40,21 +41,21 @@ class ChatTemplate:
         reply_format: ReplyFormat,
         *,
         needs_parts: bool,
-        image_marker: str,
+        marks: Mapping[Modality, Mark],
     ) -> None:
         """`apply` is the tokenizer's `apply_chat_template`.
 
         `needs_parts` says that content must be a list of typed parts rather than a string.
-        `image_marker` is the text that the template writes for an image.
+        `marks` has each modality that the model takes.
         """
         self._apply, self._reply_format, self._needs_parts = apply, reply_format, needs_parts
-        self._image_marker = image_marker
+        self._marks = marks
         if _USER.content not in self._probe([_USER]):  # It may read only a list of parts.
             self._needs_parts = True
             self._needs_parts = needs_parts or _USER.content in self._probe([_USER])
 
-    def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
-        """The prompt's text, and its images in order. `arguments` are the template's variables."""
+    def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[MediaFile]]:
+        """The prompt's text, and its media in order. `arguments` are the template's variables."""
         if documents := arguments.get("documents"):
             probing = {**arguments, "documents": _as_probe(documents)}
             if _DOCUMENT not in self._render_chat(chat, probing)[0]:
@@ -62,7 +63,7 @@ class ChatTemplate:
                 raise Failure(FailureKind.INVALID, message, "documents")
         return self._render_chat(chat, arguments)
 
-    def _render_chat(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
+    def _render_chat(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[MediaFile]]:
         arguments = self._with_supported_effort(arguments)
         arguments = {**arguments, "add_generation_prompt": chat.opens_reply}
         # Tool calls, and then tool definitions too, fall back to plain text.
@@ -80,8 +81,8 @@ class ChatTemplate:
                 except Exception as error:  # noqa: BLE001 (a template is a program, and may raise anything)
                     reason = str(error)[:300]
                 else:
-                    images = [image for turn in turns for image in turn.images]
-                    return restore_separators(text), images
+                    media = [file for turn in turns for file in turn.media]
+                    return restore_separators(text), media
         message = f"The model's chat template refuses these messages: {reason}"
         raise Failure(FailureKind.INVALID, message, "messages")
 
@@ -115,9 +116,9 @@ class ChatTemplate:
             messages = list(history.calls_as_text(messages, self._reply_format))
         elif not self._supports_parallel_calls:
             messages = history.one_call_per_turn(messages)
-        if any(message.images for message in messages):
-            roles = ("user", "tool") if self._supports_images_in_tool_results else ("user",)
-            messages = history.images_only_from(roles, messages)
+        if any(message.media for message in messages):
+            roles = ("user", "tool") if self._supports_media_in_tool_results else ("user",)
+            messages = history.media_only_from(roles, messages)
         if self._reply_format.harmony:
             messages = history.preambles_as_reasoning(messages)
         messages = history.merge_leading_system(
@@ -156,13 +157,15 @@ class ChatTemplate:
         return self._apply(turns, **options)
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
-        """A message's content as a string, or as a list of text and image parts."""
-        if not (message.images or self._needs_parts):
+        """A message's content as a string, or as a list of text and media parts."""
+        if not (message.media or self._needs_parts):
             return message.content
-        parts = []
-        for text in message.content.split(IMAGE_MARK):
-            parts += [{"type": "image"}] + [{"type": "text", "text": text}] * bool(text)
-        return parts[1:] or [{"type": "text", "text": ""}]
+        first, *texts = message.content.split(MEDIA_MARK, len(message.media))
+        parts = [{"type": "text", "text": first}] * bool(first)
+        for file, text in zip(message.media, texts, strict=True):
+            parts.append({"type": self._marks[file.modality].part_type})
+            parts += [{"type": "text", "text": text}] * bool(text)
+        return parts or [{"type": "text", "text": ""}]
 
     def _probe(
         self,
@@ -207,12 +210,12 @@ class ChatTemplate:
         return self._renders_calls(2, self._tool_call_style)
 
     @cached_property
-    def _supports_images_in_tool_results(self) -> bool:
+    def _supports_media_in_tool_results(self) -> bool:
         calling = Message("assistant", "", calls=(ToolCall("probe_id", _TOOL.name, {}),))
-        result = Message("tool", IMAGE_MARK, (b"",), call_id="probe_id")
-        return self._image_marker in self._probe(
-            [_USER, calling, result], [_TOOL], self._tool_call_style
-        )
+        media = tuple(MediaFile(modality, b"") for modality in self._marks)
+        result = Message("tool", MEDIA_MARK * len(media), media, call_id="probe_id")
+        text = self._probe([_USER, calling, result], [_TOOL], self._tool_call_style)
+        return all(mark.text in text for mark in self._marks.values())
 
     def _renders_calls(self, count: int, style: _ToolCallStyle | None) -> bool:
         """Whether `count` calls in one turn, and their results, all reach the prompt."""

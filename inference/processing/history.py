@@ -7,15 +7,30 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise, takewhile, zip_longest
 
-from inference.core.request import IMAGE_MARK, UNSEEN_IMAGE, Chat, Message, Tool, ToolCall
+from inference.core.request import (
+    MEDIA_MARK,
+    UNREAD_NOTES,
+    Chat,
+    MediaFile,
+    Message,
+    Modality,
+    Tool,
+    ToolCall,
+)
 from inference.processing.reply_format import ReplyFormat, tool_definition
 
 Messages = Sequence[Message]
 
+_MOVED_NOTES: dict[Modality, str] = {
+    "image": "[An image, shown below.]",
+    "video": "[A video, shown below.]",
+    "audio": "[Audio, given below.]",
+}
+
 
 def _merged(messages: Messages, role: str) -> Message:
     content = "\n\n".join(message.content for message in messages if message.content)
-    return Message(role, content, tuple(image for each in messages for image in each.images))
+    return Message(role, content, tuple(file for each in messages for file in each.media))
 
 
 def merge_leading_system(messages: Messages, *, allow_late_system: bool) -> list[Message]:
@@ -172,19 +187,18 @@ def preambles_as_reasoning(messages: Messages) -> list[Message]:
     ]
 
 
-def images_only_from(roles: Collection[str], messages: Messages) -> list[Message]:
-    """Moves the images of all but `roles` to a new user message, after any tool results."""
+def media_only_from(roles: Collection[str], messages: Messages) -> list[Message]:
+    """Moves the media of all but `roles` to a new user message, after any tool results."""
     turns: list[Message] = []
-    moved: tuple[bytes, ...] = ()
+    moved: tuple[MediaFile, ...] = ()
     for message, following in zip_longest(messages, messages[1:]):
         if message.role in roles:
             turns.append(message)
         else:
-            moved += message.images
-            content = message.content.replace(IMAGE_MARK, "[An image, shown below.]")
-            turns.append(replace(message, content=content, images=()))
+            moved += message.media
+            turns.append(_with_notes(message, message.media, _MOVED_NOTES))
         if moved and not (following and following.role in ("system", "tool")):
-            turns.append(Message("user", IMAGE_MARK * len(moved), moved))
+            turns.append(Message("user", MEDIA_MARK * len(moved), moved))
             moved = ()
     return turns
 
@@ -198,28 +212,33 @@ def tools_as_text(tools: Sequence[Tool], reply_format: ReplyFormat) -> Message:
     )
 
 
-def without_unreadable_images(messages: Messages, unreadable: Collection[bytes]) -> list[Message]:
-    """Replaces each `unreadable` image with a note, except in the user's newest messages.
+def without_unreadable_media(
+    messages: Messages, unreadable: Collection[MediaFile]
+) -> list[Message]:
+    """Replaces each `unreadable` file with a note, except in the user's newest messages.
 
-    Those stay, so that the request is refused. Refusing an image in the history or in a tool's
+    Those stay, so that the request is refused. Refusing a file in the history or in a tool's
     result would make every later turn of the chat fail too.
     """
     last_reply = max((i for i, m in enumerate(messages) if m.role == "assistant"), default=-1)
     return [
         message
         if message.role == "user" and index > last_reply
-        else _without_images(unreadable, message)
+        else _with_notes(message, unreadable, UNREAD_NOTES)
         for index, message in enumerate(messages)
     ]
 
 
-def _without_images(unreadable: Collection[bytes], message: Message) -> Message:
-    content, *pieces = message.content.split(IMAGE_MARK, len(message.images))
-    for image, piece in zip(message.images, pieces, strict=True):
-        content += (UNSEEN_IMAGE if image in unreadable else IMAGE_MARK) + piece
-    readable = tuple(image for image in message.images if image not in unreadable)
-    return replace(message, content=content, images=readable)
+def _with_notes(
+    message: Message, files: Collection[MediaFile], notes: dict[Modality, str]
+) -> Message:
+    """`message` with a note in place of each of `files`."""
+    content, *pieces = message.content.split(MEDIA_MARK, len(message.media))
+    for file, piece in zip(message.media, pieces, strict=True):
+        content += (notes[file.modality] if file in files else MEDIA_MARK) + piece
+    kept = tuple(file for file in message.media if file not in files)
+    return replace(message, content=content, media=kept)
 
 
 def _result_as_text(message: Message) -> Message:
-    return Message("user", f"<tool_response>\n{message.content}\n</tool_response>", message.images)
+    return Message("user", f"<tool_response>\n{message.content}\n</tool_response>", message.media)

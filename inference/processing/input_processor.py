@@ -28,9 +28,10 @@ from inference.core.request import (
     searchable,
 )
 from inference.processing.grammar import GrammarBuilder, needs_grammar
-from inference.processing.history import cut_points, without_history, without_unreadable_images
+from inference.processing.history import cut_points, without_history, without_unreadable_media
 from inference.processing.infill import infill_end_tokens, infill_text
 from inference.processing.model_card import ModelCard
+from inference.processing.multimodal import check_modalities
 from inference.processing.reply_format import ReplyFormat
 from inference.processing.reply_parser import ReplySection, initial_section
 from inference.processing.tokenizer import Tokenizer
@@ -187,17 +188,16 @@ class InputProcessor:
             return self.tokenizer.encode(prompt), ()
         mm_processor = self.tokenizer.mm_processor
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
-        sent = [image for message in prompt.messages for image in message.images]
+        sent = [file for message in prompt.messages for file in message.media]
         unreadable = mm_processor.unreadable(sent) if mm_processor else set(sent)
         prompt = replace(
-            prompt, messages=tuple(without_unreadable_images(prompt.messages, unreadable))
+            prompt, messages=tuple(without_unreadable_media(prompt.messages, unreadable))
         )
-        if not mm_processor and any(message.images for message in prompt.messages):
-            raise Failure(FailureKind.INVALID, "messages: this model takes no images.", "messages")
-        text, images = self.tokenizer.render(prompt, arguments)
+        check_modalities(mm_processor, [f for message in prompt.messages for f in message.media])
+        text, media = self.tokenizer.render(prompt, arguments)
         self._reject_oversized(text, context, "messages")
-        if mm_processor and images:
-            return mm_processor.encode(text, images, encode)
+        if mm_processor and media:
+            return mm_processor.encode(text, media, encode)
         return encode(text), ()
 
     def _snapshot_points(self, request: Request, prompt: Prompt, tokens: Tokens) -> tuple[int, ...]:

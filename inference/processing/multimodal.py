@@ -1,20 +1,23 @@
-"""A prompt's images at the ingress: decodes their files, and expands them to placeholder tokens."""
+"""A prompt's images, video and audio at the ingress: expands each file to placeholder tokens."""
 
 import hashlib
 import io
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
 
 from inference.core.failures import Failure, FailureKind
-from inference.core.request import PlacedImage, Tokens
+from inference.core.request import MediaFile, Modality, PlacedImage, Tokens
 
-MAX_IMAGES = 256  # In one chat.
-PLACEHOLDER_CACHE_SIZE = 1024  # Images.
+MAX_FILES: dict[Modality, int] = {"image": 256, "video": 16, "audio": 64}  # In one chat.
+PLACEHOLDER_CACHE_SIZE = 1024  # Files.
+REFUSAL_SECONDS = 60  # For this long, a file that was refused is not decoded again.
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "HEIF")
 MAX_PIXELS = 64_000_000  # A 48-megapixel photo fits.
@@ -23,71 +26,123 @@ register_heif_opener()
 
 
 @dataclass(frozen=True)
-class ImagePlaceholder:
-    """The text and tokens that a model's processor puts in the prompt for one image."""
+class Mark:
+    """The type of content part that stands for a file, and the text that the template writes."""
+
+    part_type: Modality  # "image" for a video too, if the model takes its frames as images.
+    text: str
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """The text and tokens that a model's processor puts in the prompt for one file."""
 
     text: str
     token_ids: Tokens  # From its first special token to its last, which no neighbour merges with.
+    cuts: tuple[int, ...] = ()  # As in PlacedImage.
 
 
 @dataclass
 class MultiModalProcessor:
-    """Tokenizes one model's prompts with images. Each image is processed once, for all turns."""
+    """Tokenizes one model's prompts with media. Each file is processed once, for all turns."""
 
     template: str | None  # The chat template of the model's processor.
     needs_parts: bool  # Whether the template takes a message's content only as a list of parts.
-    mark: str  # The text that the template writes for an image.
-    make_placeholder: Callable[[bytes], ImagePlaceholder]  # Runs the processor on an image file.
+    marks: Mapping[Modality, Mark]  # For each modality that the model takes.
+    make_placeholder: Callable[[MediaFile], Placeholder]  # Runs the processor.
     vocabulary: int  # The number of token ids.
-    filler_token: int  # Replaces image tokens past the vocabulary, until the head restores them.
-    _placeholders: LRUCache[str, ImagePlaceholder] = field(  # By the image's digest.
+    filler_token: int  # Replaces tokens past the vocabulary, until the head restores them.
+    _placeholders: LRUCache[str, Placeholder] = field(  # By the file's digest.
         default_factory=lambda: LRUCache(PLACEHOLDER_CACHE_SIZE)
     )
-    # Guards the cache, and keeps at most one decoded image in memory.
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _refusals: TTLCache[str, tuple[FailureKind, str]] = field(
+        default_factory=lambda: TTLCache(PLACEHOLDER_CACHE_SIZE, REFUSAL_SECONDS)
+    )
+    _cache_lock: threading.Lock = field(default_factory=threading.Lock)
+    # Keeps at most one decoded file in memory. A chat whose files are cached does not wait for it.
+    _decoding_lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def unreadable(self, images: Sequence[bytes]) -> set[bytes]:
-        """Those of `images` that cannot be decoded, or that the model's processor rejects."""
-        if len(images) > MAX_IMAGES:
-            raise Failure(
-                FailureKind.TOO_LARGE, f"A chat may have {MAX_IMAGES} images.", "messages"
-            )
-        failed = set()
-        for data in dict.fromkeys(images):
+    def unreadable(self, files: Sequence[MediaFile]) -> set[MediaFile]:
+        """Those of `files` that cannot be decoded, or that the model's processor rejects."""
+        for modality, count in Counter(file.modality for file in files).items():
+            if modality in self.marks and count > MAX_FILES[modality]:
+                message = f"A chat may have {MAX_FILES[modality]} {modality} files."
+                raise Failure(FailureKind.TOO_LARGE, message, "messages")
+        failed = {file for file in files if file.modality not in self.marks}
+        for file in dict.fromkeys(file for file in files if file not in failed):
             try:
-                self._placeholder(hashlib.sha256(data).hexdigest(), data)
+                self._placeholder(_digest(file), file)
             except Failure:
-                failed.add(data)
+                failed.add(file)
         return failed
 
     def encode(
-        self, text: str, images: Sequence[bytes], encode: Callable[[str], Tokens]
+        self, text: str, files: Sequence[MediaFile], encode: Callable[[str], Tokens]
     ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
-        """The tokens of `text` with each image mark expanded, and where each image lies in them."""
-        first, *pieces = text.split(self.mark)
-        if len(pieces) != len(images):
+        """The tokens of `text` with each mark expanded, and where each file lies in them."""
+        any_mark = "|".join(re.escape(mark.text) for mark in self.marks.values())
+        first, *rest = re.split(f"({any_mark})", text)
+        found, pieces = rest[::2], rest[1::2]
+        if found != [self.marks[file.modality].text for file in files]:
             message = (
-                f"The prompt has {len(pieces)} image places for {len(images)} images. Either its "
-                f"text contains {self.mark!r}, or this model takes no images from that role."
+                f"The prompt's {len(found)} places for media do not match its {len(files)} files. "
+                "Either its text contains the model's mark for one, or this model takes none from "
+                "that role or in that order."
             )
             raise Failure(FailureKind.INVALID, message, "messages")
-        digests = [hashlib.sha256(data).hexdigest() for data in images]
-        placeholders = list(map(self._placeholder, digests, images))
+        digests = list(map(_digest, files))
+        placeholders = list(map(self._placeholder, digests, files))
         expanded = first + "".join(
             p.text + piece for p, piece in zip(placeholders, pieces, strict=True)
         )
         tokens, stop, placed = encode(expanded), 0, []
-        for data, digest, placeholder in zip(images, digests, placeholders, strict=True):
+        for file, digest, placeholder in zip(files, digests, placeholders, strict=True):
             start = _find(tokens, placeholder.token_ids, stop)
             stop = start + len(placeholder.token_ids)
-            placed.append(PlacedImage(data, digest, start, stop))
+            placed.append(PlacedImage(file, digest, start, stop, placeholder.cuts))
         return tuple(t if t < self.vocabulary else self.filler_token for t in tokens), tuple(placed)
 
-    def _placeholder(self, digest: str, data: bytes) -> ImagePlaceholder:
-        with self._lock:
-            if digest not in self._placeholders:
-                self._placeholders[digest] = self.make_placeholder(data)
-            return self._placeholders[digest]
+    def _placeholder(self, digest: str, file: MediaFile) -> Placeholder:
+        if cached := self._cached(digest):
+            return cached
+        with self._decoding_lock:
+            if cached := self._cached(digest):
+                return cached
+            try:
+                placeholder = self.make_placeholder(file)
+            except Failure as refusal:
+                with self._cache_lock:
+                    self._refusals[digest] = refusal.kind, refusal.message
+                raise
+            with self._cache_lock:
+                self._placeholders[digest] = placeholder
+            return placeholder
+
+    def _cached(self, digest: str) -> Placeholder | None:
+        with self._cache_lock:
+            if refusal := self._refusals.get(digest):
+                raise Failure(*refusal, "messages")
+            return self._placeholders.get(digest)
+
+
+def check_modalities(processor: MultiModalProcessor | None, files: Sequence[MediaFile]) -> None:
+    """Raises a Failure if the model with this `processor`, or with none, cannot take `files`."""
+    plurals = {"image": "images", "video": "video", "audio": "audio"}
+    taken = list(processor.marks) if processor else []
+    if file := next((file for file in files if file.modality not in taken), None):
+        listed = ", ".join(["text", *(plurals[each] for each in taken)])
+        message = f"messages: this model takes no {plurals[file.modality]}. It takes: {listed}."
+        raise Failure(FailureKind.INVALID, message, "messages")
+
+
+def _digest(file: MediaFile) -> str:
+    """One file can be sent as video and as audio, so the modality counts.
+
+    An image's is of its bytes alone, which is how the prefix cache has it on disk.
+    """
+    digest = hashlib.sha256(b"" if file.modality == "image" else file.modality.encode())
+    digest.update(file.data)
+    return digest.hexdigest()
 
 
 def _find(tokens: Tokens, token_ids: Tokens, start: int) -> int:

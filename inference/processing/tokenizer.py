@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from inference.core.failures import Failure, FailureKind
-from inference.core.request import Chat, Tokens
+from inference.core.request import Chat, MediaFile, Modality, Tokens
 from inference.processing.chat_template import ChatTemplate
 from inference.processing.escaping import SEPARATOR, ControlTokenEscaper
-from inference.processing.multimodal import MultiModalProcessor
+from inference.processing.multimodal import Mark, MultiModalProcessor
 from inference.processing.reply_format import ReplyFormat
 
 REPLACEMENT = "\ufffd"  # What bytes that are not a whole character decode to.
@@ -64,8 +64,8 @@ class Tokenizer:
         before, both = encode("\n"), encode(f"\n{text}")
         return both[len(before) :] if both[: len(before)] == before else encode(text)
 
-    def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[bytes]]:
-        """The prompt's text, and its images in order. `arguments` are the template's variables."""
+    def render(self, chat: Chat, arguments: Mapping[str, Any]) -> tuple[str, list[MediaFile]]:
+        """The prompt's text, and its media in order. `arguments` are the template's variables."""
         chat, source = self._escaper.escape_chat(chat), self._wrapped.chat_template
         if documents := arguments.get("documents"):
             arguments = {**arguments, "documents": self._escaper.escape_json(documents)}
@@ -74,16 +74,20 @@ class Tokenizer:
         if not chat.continues:
             return self._template.render(chat, arguments)
         *earlier, reply_start = chat.messages
-        text, images = self._template.render(replace(chat, messages=tuple(earlier)), arguments)
+        text, media = self._template.render(replace(chat, messages=tuple(earlier)), arguments)
         if text.rstrip().endswith(self.reply_format.think_start):
             text += self.reply_format.think_end
-        return text + self.reply_format.answer_start + reply_start.content, images
+        return text + self.reply_format.answer_start + reply_start.content, media
 
     @property
     def has_template(self) -> bool:
         return bool(
             self._wrapped.has_chat_template or (self.mm_processor and self.mm_processor.template)
         )
+
+    @property
+    def _marks(self) -> Mapping[Modality, Mark]:
+        return self.mm_processor.marks if self.mm_processor else {}
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -94,10 +98,7 @@ class Tokenizer:
         if mm_processor and mm_processor.template:
             apply = partial(apply, chat_template=mm_processor.template)
         needs_parts = bool(mm_processor and mm_processor.needs_parts)
-        image_marker = mm_processor.mark if mm_processor else ""
-        return ChatTemplate(
-            apply, self.reply_format, needs_parts=needs_parts, image_marker=image_marker
-        )
+        return ChatTemplate(apply, self.reply_format, needs_parts=needs_parts, marks=self._marks)
 
     @cached_property
     def _escaper(self) -> ControlTokenEscaper:
@@ -113,9 +114,7 @@ class Tokenizer:
                 reply_format.call_start,
                 reply_format.call_end,
             }
-        return ControlTokenEscaper(
-            control_tokens | ({self.mm_processor.mark} if self.mm_processor else set())
-        )
+        return ControlTokenEscaper(control_tokens | {mark.text for mark in self._marks.values()})
 
     def llguidance_tokenizer(self, end_tokens: Tokens, vocabulary: int) -> Any:
         """llguidance's LLTokenizer for this vocabulary. It is cached: building takes a second."""

@@ -28,17 +28,19 @@ _TOWER |= {"num_attention_heads": 2, "image_size": 56}
 _QWEN_TOWER = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 64}
 _QWEN_TEXT = DECODER | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
 _QWEN_IDS = {"vision_start_token_id": 257, "image_token_id": 258, "vision_end_token_id": 259}
-_QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+_QWEN_IDS |= {"video_token_id": 260}
+_QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+_QWEN_MARKS = {name: f"<|vision_start|><|{name}_pad|><|vision_end|>" for name in ("image", "video")}
 _QWEN_PIXELS = {"patch_size": 14, "min_pixels": 56 * 56, "max_pixels": 112 * 112}
 _SQUARE = {"size": {"height": 56, "width": 56}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
-# For each model type: its config, its special tokens from id 257 on, the placeholder that the chat
-# template writes for an image, and its processor's config.
-VISION: dict[str, tuple[Config, list[str], str, Config]] = {
+# For each model type: its config, its special tokens from id 257 on, the mark that the chat
+# template writes for each modality, and its processor's config.
+VISION: dict[str, tuple[Config, list[str], dict[str, str], Config]] = {
     "qwen2_5_vl": (
         _QWEN_TEXT | _QWEN_IDS | {"vision_config": _QWEN_TOWER | {"fullatt_block_indexes": [1]}},
         _QWEN_TOKENS,
-        "".join(_QWEN_TOKENS),
+        _QWEN_MARKS,
         _QWEN_PIXELS,
     ),
     "qwen3_vl": (
@@ -46,7 +48,7 @@ VISION: dict[str, tuple[Config, list[str], str, Config]] = {
         | {"text_config": _QWEN_TEXT | {"model_type": "qwen3_vl_text"}}
         | {"vision_config": _QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}},
         _QWEN_TOKENS,
-        "".join(_QWEN_TOKENS),
+        _QWEN_MARKS,
         _QWEN_PIXELS,
     ),
     "gemma3": (
@@ -59,7 +61,7 @@ VISION: dict[str, tuple[Config, list[str], str, Config]] = {
             "pad_token_id": END_TOKEN,
         },
         ["<start_of_image>", "<image_soft_token>", "<end_of_image>"],
-        "<start_of_image>",
+        {"image": "<start_of_image>"},
         _SQUARE | {"image_processor_type": "Gemma3ImageProcessor", "image_seq_length": 16},
     ),
     "gemma4": (
@@ -70,11 +72,16 @@ VISION: dict[str, tuple[Config, list[str], str, Config]] = {
             | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
             | {"num_kv_shared_layers": 0},
             "vision_config": _TOWER | {"head_dim": 16, "num_key_value_heads": 2},
+            "audio_config": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+            | {"subsampling_conv_channels": [128, 8], "output_proj_dims": 32},
             "image_token_id": 258,
+            "audio_token_id": 261,
+            "video_token_id": 263,
         },
-        ["<|image>", "<|image|>", "<image|>"],
-        "<|image|>",
-        {"image_processor": {"patch_size": 14, "max_soft_tokens": 12}},
+        ["<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>", "<|video|>"],
+        {name: f"<|{name}|>" for name in ("image", "video", "audio")},
+        {"image_processor": {"patch_size": 14, "max_soft_tokens": 12}}
+        | {"video_processor": {"patch_size": 14, "num_frames": 4}},
     ),
     "mllama": (
         {
@@ -85,15 +92,15 @@ VISION: dict[str, tuple[Config, list[str], str, Config]] = {
             "image_token_index": 258,
         },
         ["<|begin_of_text|>", "<|image|>"],
-        "<|image|>",
+        {"image": "<|image|>"},
         _SQUARE | {"image_processor_type": "MllamaImageProcessor", "max_image_tiles": 4},
     ),
 }
-_GEMMA_NAMES = ["boi_token", "image_token", "eoi_token"]
+_GEMMA_NAMES = ["boi_token", "image_token", "eoi_token", "boa_token", "audio_token", "eoa_token"]
 _TOKEN_NAMES = {"gemma3": _GEMMA_NAMES, "gemma4": _GEMMA_NAMES, "mllama": ["bos_token"]}
 _TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}: "
-    "{% for part in message.content %}{{ 'PLACEHOLDER' if part.type == 'image' else part.text }}"
+    "{% for part in message.content %}{{ MARKS.get(part.type) or part.text }}"
     "{% endfor %}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
@@ -102,16 +109,17 @@ def write_vision(folder: Path, model_type: str) -> Path:
     """Write a vision-language model of one of the types in VISION, with its processor."""
     from mlx_vlm.utils import update_module_configs
 
-    config, tokens, placeholder, processor = VISION[model_type]
+    config, tokens, marks, processor = VISION[model_type]
     config = config | {"model_type": model_type, "eos_token_id": END_TOKEN}
     module = importlib.import_module(f"mlx_vlm.models.{model_type}")
     config_copy = copy.deepcopy(config)
     settings = module.ModelConfig.from_dict(config_copy)
-    settings = update_module_configs(settings, module, config_copy, ["text", "vision"])
+    parts = ["text", "vision", *["audio"] * ("audio" in marks)]
+    settings = update_module_configs(settings, module, config_copy, parts)
     save(folder, module.Model(settings), config)
     named = dict(zip(_TOKEN_NAMES.get(model_type, ()), tokens, strict=False))
     write_tokenizer_with(
-        folder, tokens, chat_template=_TEMPLATE.replace("PLACEHOLDER", placeholder), **named
+        folder, tokens, chat_template=_TEMPLATE.replace("MARKS", str(marks)), **named
     )
     for name in ("preprocessor_config.json", "processor_config.json"):
         (folder / name).write_text(json.dumps(processor))

@@ -15,13 +15,16 @@ from pydantic import BaseModel
 from typing_extensions import get_type_hints, is_typeddict
 
 from inference.core.failures import Failure
-from inference.core.request import UNSEEN_IMAGE
+from inference.core.request import UNREAD_NOTES
 
-IMAGES = [base64.b64encode(b"\x89PNG" + end).decode() for end in (b"a", b"b")]
+# HEIC, MP4 and M4A files all begin so.
+IMAGES = [base64.b64encode(b"\0\0\0\x18ftyp" + end).decode() for end in (b"a", b"b")]
 SCALARS = {str: ["a", "b"], int: [1, 2], float: [0.25, 0.5], bool: [True, False]}
 # Values for the fields that do not take just any value of their type.
 SAMPLES = {
     **dict.fromkeys(("url", "image_url", "data"), IMAGES),
+    "audio_url": [f"data:audio/mp4;base64,{file}" for file in IMAGES],
+    "sample_rate": [8000, 16000],
     "images": [[image] for image in IMAGES],
     "file_data": [f"data:text/plain;base64,{text}" for text in ("YQ==", "Yg==")],
     "keep_alive": [1, 2],
@@ -29,7 +32,7 @@ SAMPLES = {
     "typical_p": [0.5],
 }
 VERDICTS = ("used", "refused", "ignored")
-NOTES = ("is left out: this server cannot read it", UNSEEN_IMAGE)
+NOTES = ("is left out: this server cannot read it", *UNREAD_NOTES.values())
 
 
 @cache

@@ -28,7 +28,7 @@ from inference.backend.compat.text_models import (
     set_flag,
 )
 from inference.backend.compat.vlm import VisionModel, VlmTextModel, load_vlm
-from inference.backend.multimodal.processor import ImageProcessor
+from inference.backend.multimodal.processor import MediaProcessor
 from inference.core.spec import Dtype
 from inference.core.time_sharing import yield_turn
 from inference.core.weight_files import INDEX, is_weights, main_weights, part_weights
@@ -60,7 +60,7 @@ def build_published(
             model = build_model(folder, dtype, trust_remote_code, as_text=as_text)
         # The processor is loaded at the first image, maybe days later, so from the lasting path.
         if hasattr(model, "make_processor"):
-            model.make_processor = partial(ImageProcessor, path, trust_remote_code)
+            model.make_processor = partial(MediaProcessor, path, trust_remote_code)
         # Some models open their files again later, so the links last as long as the model.
         weakref.finalize(model, links.pop_all().close)
     if (is_builtin and _apply_ignored_config(model, config)) or config != published:
@@ -83,7 +83,7 @@ def build_model(
     if takes_images or _needs_mlx_vlm(config):
         whole = cast(load_vlm(path, trust_remote_code), dtype)
         if takes_images:
-            return VisionModel(whole, partial(ImageProcessor, path, trust_remote_code))
+            return VisionModel(whole, partial(MediaProcessor, path, trust_remote_code))
         return VlmTextModel(whole)
     model, _ = load_model(
         path, lazy=True, trust_remote_code=trust_remote_code, get_model_classes=model_classes

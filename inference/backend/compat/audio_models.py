@@ -4,12 +4,19 @@ A family is mlx-audio's name for a job: "stt", "tts" or "sts". Its packages take
 so each function imports only what it needs.
 """
 
+import io
 from collections.abc import Callable, Collection
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
+
+def audio_format(data: bytes) -> str | None:
+    """The name of a file's format, such as "wav" or "m4a", as `audio_io.read` would detect it."""
+    from mlx_audio.audio_io import _detect_format
+
+    name: str | None = _detect_format(io.BytesIO(data))
+    return name
 
 
 def load_audio_model(family: str, path: Path) -> Any:
@@ -43,6 +50,8 @@ def is_whisper(model: Any) -> bool:
 
 def run_whisper_in_float32(model: Any) -> dict[str, Any]:
     """Has a Whisper with float32 weights compute in float32. Returns options for `generate`."""
+    import mlx.core as mx
+
     model.dtype = mx.float32
     return {"fp16": False}
 

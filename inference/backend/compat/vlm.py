@@ -98,7 +98,7 @@ class VlmTextModel(nn.Module):  # type: ignore[misc]
 
 
 class VisionModel(VlmTextModel):
-    """A VlmTextModel that is given images. `make_processor` loads its ImageProcessor."""
+    """A VlmTextModel that is given images. `make_processor` loads its MediaProcessor."""
 
     def __init__(self, whole: Any, make_processor: Callable[[], Any] | None = None) -> None:
         super().__init__(whole)
@@ -140,17 +140,18 @@ def _find_position_layout(language: Any) -> _PositionLayout | None:
 def _bidirectional_image_mask(mask: mx.array, token_types: mx.array) -> mx.array:
     """Lets an image's tokens attend to each other, which Gemma 4 does only with an empty cache.
 
-    `mask` is boolean [..., queries, keys], and `token_types` [batch, queries] is 1 at image tokens.
+    `mask` is boolean [..., queries, keys], and `token_types` [batch, queries] is 1 at an image's
+    tokens, and 2 at those of a video's frame.
     """
-    is_image = token_types == 1
+    is_image = (token_types == 1) | (token_types == 2)
     runs = mx.cumsum(~is_image, axis=1)
     same = (runs[:, :, None] == runs[:, None]) & is_image[:, :, None] & is_image[:, None]
     return mask | mx.pad(same, [(0, 0), (0, 0), (mask.shape[-1] - same.shape[-1], 0)])[:, None]
 
 
 @dataclass(frozen=True)
-class EncodedImage:
-    """The vision encoder's output for one image, which is the same wherever the image stands."""
+class EncodedMedia:
+    """An encoder's output for one image, video or audio file, wherever in a prompt it stands."""
 
     per_token: dict[str, mx.array]  # Side inputs shaped [1, image tokens, ...].
     per_image: dict[str, mx.array]  # Side inputs that have no axis of tokens.
@@ -167,21 +168,21 @@ def embed_text(whole: Any, tokens: mx.array) -> dict[str, Any]:
     return dict(whole.get_input_embeddings(tokens, None).to_dict()) | {TOKENS: tokens}
 
 
-def embed_image_prompt(whole: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """The side inputs, still lazy, for the result of `process_image_prompt`."""
+def embed_media_prompt(whole: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The side inputs, still lazy, for a processor's output."""
     extra = dict(inputs)
-    tokens, pixels = extra.pop("input_ids"), extra.pop("pixel_values")
+    tokens, pixels = extra.pop("input_ids"), extra.pop("pixel_values", None)
     mask = extra.pop("attention_mask", None)
     output = whole.get_input_embeddings(tokens, pixels, mask=mask, **extra).to_dict()
     return {name: value for name, value in output.items() if value is not None}
 
 
-def encode_image(whole: Any, inputs: dict[str, Any], span: slice) -> EncodedImage:
-    """Runs the vision encoder on a prompt of one image, whose tokens are at `span`."""
-    tokens, output = inputs["input_ids"], embed_image_prompt(whole, inputs)
+def encode_media(whole: Any, inputs: dict[str, Any], span: slice) -> EncodedMedia:
+    """Runs the encoder on a prompt of one file, whose tokens are at `span`."""
+    tokens, output = inputs["input_ids"], embed_media_prompt(whole, inputs)
     unknown = output.keys() - {*_PER_TOKEN, *_PER_IMAGE, *_REBUILT}
     if unknown or output["inputs_embeds"].shape[:2] != tokens.shape:
-        raise ValueError("ringlet cannot yet give images to this architecture")
+        raise ValueError("ringlet cannot yet give media to this architecture")
 
     per_token = {name: output[name] for name in _PER_TOKEN if name in output} | {TOKENS: tokens}
     per_token |= {name: inputs[name] for name in inputs if name.endswith("token_type_ids")}
@@ -191,13 +192,13 @@ def encode_image(whole: Any, inputs: dict[str, Any], span: slice) -> EncodedImag
         per_image[PATCH_MASK] = output[CROSS_MASK][0, 0, span.start]
     mx.eval(per_token, per_image, output.get(POSITION_IDS))  # NumPy's read would drop an error.
     if POSITION_IDS not in output:
-        return EncodedImage(per_token, per_image, None, 0)
+        return EncodedMedia(per_token, per_image, None, 0)
     positions = np.array(output[POSITION_IDS])[:, 0, span] - span.start
-    return EncodedImage(per_token, per_image, positions, int(output["rope_deltas"].item()))
+    return EncodedMedia(per_token, per_image, positions, int(output["rope_deltas"].item()))
 
 
 def vision_blocks(whole: Any) -> list[Any]:
-    """The vision encoder's blocks: the outermost items of lists outside the language model."""
+    """The encoders' blocks: the outermost items of lists outside the language model."""
     modules = dict(whole.named_modules())
     language = {id(module) for _, module in whole.language_model.named_modules()}
     listed = [

@@ -1,7 +1,9 @@
-"""Image inputs: from image files to the side inputs that a step passes to a vision model.
+"""Images, video and audio: from their files to the side inputs that a step passes to a model.
 
-    processor      runs the model's image processor, at the ingress and on the head
-    encoder_cache  runs the vision encoder once for each image, and predicts its memory
+    audio_files    decodes, encodes and resamples audio
+    video_files    samples a video's frames, with video_reader as its child process
+    processor      runs the model's processor, at the ingress and on the head
+    encoder_cache  runs an encoder once for each file, and predicts its memory
     inputs         assembles each step's side inputs from the encoder's outputs
 
 Of the backend, it may import compat, base, kv_cache and sampling.

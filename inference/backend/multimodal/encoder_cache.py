@@ -1,6 +1,6 @@
-"""The vision encoder's outputs, computed once for each image and cached by its content.
+"""The vision and audio encoders' outputs, computed once for each file and cached by its content.
 
-Each image goes through the model's own `get_input_embeddings` in a prompt of its own, so that its
+Each file goes through the model's own `get_input_embeddings` in a prompt of its own, so that its
 output does not depend on the text around it.
 """
 
@@ -18,19 +18,19 @@ from inference.backend.compat.graphs import Graph
 from inference.backend.compat.hooks import Layer, intercept
 from inference.backend.compat.layer_caches import leaves
 from inference.backend.compat.vlm import (
-    EncodedImage,
-    embed_image_prompt,
-    encode_image,
+    EncodedMedia,
+    embed_media_prompt,
+    encode_media,
     vision_blocks,
 )
-from inference.backend.multimodal.processor import ImageProcessor
-from inference.core.request import EncoderMemory, PlacedImage
+from inference.backend.multimodal.processor import MediaProcessor
+from inference.core.request import EncoderMemory, MediaFile, PlacedImage
 from inference.core.time_sharing import yield_turn
 
 log = logging.getLogger(__name__)
 
 CACHE_BYTES = 256 * 2**20
-CACHED_ROPE_DELTAS = 4096  # Images.
+CACHED_ROPE_DELTAS = CACHED_COSTS = 4096  # Files.
 FALLBACK_SCRATCH_RATIO = 64  # Bytes of scratch per byte of pixels, if the graph cannot be traced.
 
 
@@ -47,20 +47,20 @@ def _evaluate_and_yield(arrays: list[mx.array]) -> None:
 
 
 class EncoderCache:
-    """Runs a model's vision encoder on the head, and caches the outputs by the image's digest.
+    """Runs a model's encoders on the head, and caches the outputs by the file's digest.
 
     The cache holds CACHE_BYTES of the most recently used outputs, or a single larger one.
     """
 
-    def __init__(self, model: Any, make_processor: Callable[[], ImageProcessor]) -> None:
+    def __init__(self, model: Any, make_processor: Callable[[], MediaProcessor]) -> None:
         """`model` is mlx-vlm's whole model."""
         self._model, self._make_processor = model, make_processor
         # An output larger than the cache counts as just filling it, or it could not be stored.
-        self._outputs: LRUCache[str, EncodedImage] = LRUCache(
+        self._outputs: LRUCache[str, EncodedMedia] = LRUCache(
             CACHE_BYTES, getsizeof=lambda output: min(output.nbytes, CACHE_BYTES)
         )
         self._rope_deltas: LRUCache[str, int] = LRUCache(CACHED_ROPE_DELTAS)
-        self._costs: dict[int, _Cost] = {}  # By an image's number of tokens.
+        self._costs: LRUCache[int | str, _Cost] = LRUCache(CACHED_COSTS)
         self._reserved = 0  # Bytes that the outputs may come to, for the images admitted so far.
         # Otherwise MLX would queue many of the encoder's blocks, each holding its scratch.
         self._after_block: Callable[[list[mx.array]], object] = _evaluate_and_yield
@@ -68,7 +68,7 @@ class EncoderCache:
             intercept(block, self._run_block)
 
     @cached_property
-    def _processor(self) -> ImageProcessor:
+    def _processor(self) -> MediaProcessor:
         return self._make_processor()
 
     def memory_needed(self, images: Iterable[PlacedImage]) -> EncoderMemory:
@@ -82,10 +82,10 @@ class EncoderCache:
         cache = max(self._reserved, largest, *(cost.features for cost in costs))
         return EncoderMemory(max((cost.peak for cost in costs), default=0), cache)
 
-    def get(self, image: PlacedImage) -> EncodedImage:
+    def get(self, image: PlacedImage) -> EncodedMedia:
         """The encoder's output for `image`, which is computed if it is not cached."""
         if image.digest not in self._outputs:
-            self._outputs[image.digest] = self._encode(image.data)
+            self._outputs[image.digest] = self._encode(image.file)
         return self._outputs[image.digest]
 
     def rope_delta(self, image: PlacedImage) -> int:
@@ -98,8 +98,8 @@ class EncoderCache:
             self._rope_deltas[image.digest] = self.get(image).rope_delta
         return self._rope_deltas[image.digest]
 
-    def _encode(self, data: bytes) -> EncodedImage:
-        return encode_image(self._model, *self._inputs(data))
+    def _encode(self, file: MediaFile) -> EncodedMedia:
+        return encode_media(self._model, *self._inputs(file))
 
     def _run_block(self, block: Layer, *args: Any, **kwargs: Any) -> Any:
         result = block(*args, **kwargs)
@@ -107,16 +107,18 @@ class EncoderCache:
         return result
 
     def _cost(self, image: PlacedImage) -> _Cost:
-        if (length := image.stop - image.start) not in self._costs:
-            self._costs[length] = self._predict_cost(self._inputs(image.data)[0])
-        return self._costs[length]
+        # Only an image's cost follows from its number of tokens: Gemma 3n pads every sound's.
+        key = image.stop - image.start if image.file.modality == "image" else image.digest
+        if key not in self._costs:
+            self._costs[key] = self._predict_cost(self._inputs(image.file)[0])
+        return self._costs[key]
 
     def _predict_cost(self, inputs: dict[str, Any]) -> _Cost:
         """Traces the encoder's graph, with one group of arrays for each block's output."""
         groups: list[list[mx.array]] = [[]]
 
         def build(_: mx.array) -> list[list[mx.array]]:
-            output = leaves(embed_image_prompt(self._model, inputs))
+            output = leaves(embed_media_prompt(self._model, inputs))
             return [*groups, [each for each in output if isinstance(each, mx.array)]]
 
         pixels = sum(each.nbytes for each in leaves(inputs) if isinstance(each, mx.array))
@@ -131,8 +133,8 @@ class EncoderCache:
         blocks = range(1, len(groups) + 1)
         return _Cost(pixels + graph.peak(0, blocks, keeps=len(groups)), graph.size(len(groups)))
 
-    def _inputs(self, data: bytes) -> tuple[dict[str, Any], slice]:
+    def _inputs(self, file: MediaFile) -> tuple[dict[str, Any], slice]:
         """The processor's output as MLX arrays, and the span of the image's tokens in it."""
-        inputs, span = self._processor.process(data)
+        inputs, span = self._processor.process(file)
         inputs = {k: mx.array(v) if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
         return inputs | {"input_ids": mx.array(inputs["input_ids"])}, span

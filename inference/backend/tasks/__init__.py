@@ -4,7 +4,6 @@
     embedding    embedding models, and the base class that rerankers share
     reranking    cross-encoders and Qwen3-Reranker
     speech       transcription, speech synthesis and speech enhancement
-    audio_files  decodes, encodes and resamples audio
 
 Of the backend, it may import every package but worker, loader and gateway.
 """

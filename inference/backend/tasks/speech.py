@@ -20,7 +20,7 @@ from inference.backend.compat.audio_models import (
     run_whisper_in_float32,
     whisper_languages,
 )
-from inference.backend.tasks.audio_files import resampled
+from inference.backend.multimodal.audio_files import resampled
 from inference.core.failures import Failure, FailureKind
 from inference.core.jobs import JobResult, ProcessAudio, Segment, Sound, Speak, Transcribe
 from inference.core.spec import Dtype

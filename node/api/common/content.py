@@ -1,4 +1,4 @@
-"""A message's text and images, parsed from any dialect's content parts."""
+"""A message's text, images, video and audio, parsed from any dialect's content parts."""
 
 import base64
 import json
@@ -10,8 +10,9 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
+from inference.backend.multimodal.audio_files import wav_header
 from inference.core.failures import Failure, FailureKind
-from inference.core.request import IMAGE_MARK, UNSEEN_IMAGE, Message
+from inference.core.request import MEDIA_MARK, UNREAD_NOTES, MediaFile, Message, Modality
 
 
 @dataclass(frozen=True)
@@ -26,25 +27,53 @@ class Unreadable:
     note: str
 
 
-Part = str | bytes | Unreadable  # Bytes are an image file.
+Part = str | MediaFile | Unreadable
 
 _ROLES = {"developer": "system", "function": "tool"}
-_IMAGE_FILE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM|II\*\0|MM\0\*|....ftyp", re.S)
+_FIRST_BYTES: dict[Modality, bytes] = {
+    "image": rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM|II\*\0|MM\0\*|....ftyp",
+    "video": rb"....(ftyp|moov|mdat|wide)|\x1a\x45\xdf\xa3|RIFF....AVI ",
+    "audio": rb"RIFF....WAVE|ID3|\xff[\xe0-\xff]|fLaC|OggS|....ftyp|\x1a\x45\xdf\xa3",
+}
 # Claude Code puts this line in its system prompt. It changes with each request, which would defeat
 # the prefix cache. Proxies carry it into the other dialects.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.I | re.M)
-_NOT_AN_IMAGE = Unreadable(
-    "an image must be a picture as a data URL or base64, never a path; "
+_EXPECTED: dict[Modality, str] = {
+    "image": "an image must be a picture as a data URL or base64, never a path; "
     "--allow-image-urls allows http(s) links",
-    UNSEEN_IMAGE,
-)
+    "video": "a video must be MP4, MOV, WebM, Matroska or AVI as a data URL or base64, "
+    "never a path or a link",
+    "audio": "audio must be WAV, MP3, FLAC, M4A, Ogg or WebM as a data URL or base64, "
+    "never a path or a link",
+}
 
 
-def inline_image(source: Any) -> bytes | Unreadable:
-    """The image file in a data URL or in bare base64. Nothing is fetched, and no file is opened."""
+def inline_image(source: Any) -> MediaFile | Unreadable:
+    return _media_file("image", _inline_bytes(source))
+
+
+def _inline_bytes(source: Any) -> bytes:
+    """The bytes in a data URL or in bare base64. Nothing is fetched, and no file is opened."""
     encoded = re.sub(r"^data:[^,]*,", "", source.strip()) if isinstance(source, str) else ""
-    image = _from_base64(encoded)
-    return image if _IMAGE_FILE.match(image) else _NOT_AN_IMAGE
+    return _from_base64(encoded)
+
+
+def _media_file(modality: Modality, data: bytes) -> MediaFile | Unreadable:
+    if re.match(_FIRST_BYTES[modality], data, re.S):
+        return MediaFile(modality, data)
+    return Unreadable(_EXPECTED[modality], UNREAD_NOTES[modality])
+
+
+def _inline_audio(source: Any, audio_format: Any) -> MediaFile | Unreadable:
+    """An audio file. The Responses API also takes raw PCM, whose rate is in `audio_format`."""
+    data = _inline_bytes(source)
+    match audio_format:
+        case {"type": "audio/pcm", "sample_rate": int(rate)} if 8_000 <= rate <= 48_000:
+            is_inline = str(source).startswith("data:")
+            data = wav_header(rate, len(data)) + data if is_inline else b""
+        case {"type": "audio/pcm"}:
+            return Unreadable("PCM needs a sample_rate of 8000 to 48000", UNREAD_NOTES["audio"])
+    return _media_file("audio", data)
 
 
 def _from_base64(encoded: str) -> bytes:
@@ -67,19 +96,27 @@ def _parts(given: Any) -> Iterator[Part]:
         case {"type": "document" | "search_result"}:
             yield from _document(given)
         case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
-            yield from _text_file(file, given["type"])
+            yield from _file(file, given["type"])
         case _:
             yield _part(given)
 
 
 def _part(part: Any) -> Part:
     match part:
-        case bytes() | Unreadable():
+        case MediaFile() | Unreadable():
             return part
         case str(text) | {"text": str(text)} | {"refusal": str(text)}:
             return text
         case {"image_url": {"url": source}} | {"image_url": source}:
             return inline_image(source)
+        case {"video_url": {"url": source}} | {"video_url": source}:
+            return _media_file("video", _inline_bytes(source))
+        case (
+            {"input_audio": {"data": source}}
+            | {"audio_url": {"url": source}}
+            | {"audio_url": source}
+        ):
+            return _inline_audio(source, part.get("format"))
         case {"type": "image" | "input_image"}:
             source = part.get("source")
             return inline_image(source.get("data") if isinstance(source, dict) else None)
@@ -106,12 +143,16 @@ def _document(block: dict[str, Any]) -> Iterator[Part]:
             yield Unreadable("citations are not supported", "")
 
 
-def _text_file(file: dict[str, Any], kind: str) -> Iterator[Part]:
-    """OpenAI's file, if it is inline text: its name, and then its content."""
+def _file(file: dict[str, Any], kind: str) -> Iterator[Part]:
+    """OpenAI's file, if it is inline: video, audio, or a text's name and then its content."""
     header, _, encoded = str(file.get("file_data")).partition(",")
     if re.fullmatch(r"data:(text/|application/json).*;base64", header[:200]):
         yield str(file.get("filename") or "")
         yield _from_base64(encoded).decode(errors="replace")
+    elif header.startswith("data:video/"):
+        yield _media_file("video", _from_base64(encoded))
+    elif header.startswith("data:audio/"):
+        yield _media_file("audio", _from_base64(encoded))
     else:
         yield unreadable(kind)
 
@@ -149,21 +190,21 @@ def result_of(output: Any) -> tuple[Part, ...]:
 
 Result = Annotated[tuple[Part, ...], PlainValidator(result_of)]
 Content = Annotated[tuple[Part, ...], PlainValidator(parts_of, json_schema_input_type=str | list)]
-Image = Annotated[bytes | Unreadable, PlainValidator(inline_image, json_schema_input_type=str)]
+Image = Annotated[MediaFile | Unreadable, PlainValidator(inline_image, json_schema_input_type=str)]
 
 
 def message_of(role: str, parts: Iterable[Part], **fields: Any) -> Message:
-    """Join `parts` into a message: a newline between texts, and `IMAGE_MARK` for each image."""
+    """Join `parts` into a message: a newline between texts, and `MEDIA_MARK` for each file."""
     role = _ROLES.get(role, role)
     readable = (part.note if isinstance(part, Unreadable) else part for part in parts)
     if role == "system":
         readable = (_BILLING_LINE.sub("", p) if isinstance(p, str) else p for p in readable)
-    content, images, after_text = [], [], False
+    content, media, after_text = [], [], False
     for part in filter(None, readable):
         if isinstance(part, str):
-            content.append("\n" * after_text + part.replace(IMAGE_MARK, "\ufffd"))
+            content.append("\n" * after_text + part.replace(MEDIA_MARK, "\ufffd"))
         else:
-            content.append(IMAGE_MARK)
-            images.append(part)
+            content.append(MEDIA_MARK)
+            media.append(part)
         after_text = isinstance(part, str)
-    return Message(role, "".join(content), tuple(images), **fields)
+    return Message(role, "".join(content), tuple(media), **fields)

@@ -195,7 +195,7 @@ def messages_of(items: Sequence[Item]) -> list[Message]:
             message = Message(
                 "assistant",
                 "\n".join(filter(None, [last.content, message.content])),
-                last.images + message.images,
+                last.media + message.media,
                 "\n".join(filter(None, [last.reasoning, message.reasoning])),
                 last.calls + message.calls,
             )

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from aiohttp import web
 
-from inference.backend.tasks.audio_files import check_encodable, decode_sound, encode_sound
+from inference.backend.multimodal.audio_files import check_encodable, decode_sound, encode_sound
 from inference.core.failures import Failure, FailureKind
 from inference.core.jobs import (
     Embed,

@@ -17,7 +17,7 @@ from mlx_lm import load
 
 from inference.backend.multimodal.processor import load_multimodal_processor
 from inference.backend.tasks.reranking import PROMPT_PREFIX, PROMPT_SUFFIX
-from inference.core.request import UNSEEN_IMAGE
+from inference.core.request import UNREAD_NOTES
 from node.base.process import wait_for
 from scripts.dev import media_checkpoints as write
 from scripts.dev.checkpoints import NEVER_END
@@ -197,7 +197,7 @@ def test_an_unreadable_image_from_a_tool_does_not_end_the_chat(two, bad):
         return send(two[0], "/tokenize", {"model": "vision", "messages": [shown]})
 
     status, answer = tokens("tool", image_part(bad))
-    assert (status, answer) == (200, tokens("tool", UNSEEN_IMAGE)[1])
+    assert (status, answer) == (200, tokens("tool", UNREAD_NOTES["image"])[1])
     assert tokens("user", image_part(bad))[0] == 400
 
 

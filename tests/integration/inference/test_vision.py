@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-import io
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -16,11 +16,12 @@ from inference.backend.multimodal.encoder_cache import EncoderCache
 from inference.backend.multimodal.processor import load_multimodal_processor
 from inference.core.concurrency import together
 from inference.core.failures import Failure
-from inference.core.request import EngineRequest, SamplingParams
+from inference.core.request import EngineRequest, MediaFile, SamplingParams
 from inference.processing.multimodal import decode_image
 from scripts.check.architectures import TINY_SCHEDULER
 from scripts.dev.local_ring import local_ring
 from scripts.dev.media_checkpoints import VISION, write_vision
+from tests.support.clips import sound_file, video_file
 from tests.support.images import noise, saved
 
 REPLY = 6
@@ -39,6 +40,17 @@ def folder_of(on_mlx, tmp_path_factory):
     return cache(lambda name: on_mlx(write_vision, tmp_path_factory.mktemp(name), name))
 
 
+def marked(text, files, mark_of):
+    """`text` with each # replaced by the mark for the next of `files`."""
+    for file in files:
+        text = text.replace("#", mark_of(file.modality), 1)
+    return text
+
+
+def as_files(given):
+    return [MediaFile("image", each) if isinstance(each, bytes) else each for each in given]
+
+
 def request_of(folder, text, images):
     from transformers import AutoTokenizer
 
@@ -46,8 +58,9 @@ def request_of(folder, text, images):
         load_multimodal_processor(folder),
         AutoTokenizer.from_pretrained(folder),
     )
-    text = (tokenizer.bos_token or "") + text.replace("#", mm_processor.mark)
-    tokens, placed = mm_processor.encode(text, images, lambda whole: tuple(tokenizer.encode(whole)))
+    files = as_files(images)
+    text = (tokenizer.bos_token or "") + marked(text, files, lambda m: mm_processor.marks[m].text)
+    tokens, placed = mm_processor.encode(text, files, lambda whole: tuple(tokenizer.encode(whole)))
     return EngineRequest(tokens, REPLY, SamplingParams(temperature=0), images=placed)
 
 
@@ -57,13 +70,17 @@ def mlx_vlm_reply(folder, text, images):
     from mlx_vlm.generate import generate_step
 
     model, processor = load(str(folder))
-    text = (processor.tokenizer.bos_token or "") + text.replace(
-        "#", VISION[model.config.model_type][2]
-    )
-    pictures = [Image.open(io.BytesIO(data)) for data in images]
-    inputs = prepare_inputs(processor, images=pictures or None, prompts=text)
+    files, marks = as_files(images), VISION[model.config.model_type][2]
+    text = (processor.tokenizer.bos_token or "") + marked(text, files, marks.get)
+    paths = defaultdict(list)
+    for index, file in enumerate(files):
+        (path := folder / f"sent-{index}").write_bytes(file.data)
+        paths[{"image": "images", "video": "videos"}.get(file.modality, "audio")].append(str(path))
+    inputs = prepare_inputs(processor, prompts=text, **paths)
     tokens, pixels = inputs.pop("input_ids"), inputs.pop("pixel_values", None)
     mask = inputs.pop("attention_mask")
+    if "audio" in paths:  # Or it reads the prompt in chunks, without an image's bidirectional mask.
+        inputs["prefill_step_size"] = None
     steps = generate_step(tokens, model, pixels, mask, max_tokens=REPLY, temperature=0, **inputs)
     return tokens.size, [(token, logprobs[token].item()) for token, logprobs in steps]
 
@@ -99,6 +116,33 @@ def test_split_equals_mlx_vlm_alone_batched_and_replayed(
     if not name.startswith("gemma"):  # Other models' large images may span several steps.
         monkeypatch.setattr("inference.core.request.MAX_UNSPLIT_IMAGE_TOKENS", 0)
     asyncio.run(check((0, 1, 2, 4)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "gemma4"])
+def test_video_and_audio_equal_mlx_vlm(backend, on_mlx, folder_of, monkeypatch, name):
+    folder, video = folder_of(name), MediaFile("video", video_file(0))
+    chats = [("user: # What moves?\nassistant:", [video])]
+    if name != "qwen2_5_vl":  # mlx-vlm cannot give that model a video and an image at once.
+        chats += [
+            ("user: # or ##?\nassistant:", [noise(0), video, MediaFile("video", video_file(1))])
+        ]
+    if name == "gemma4":
+        sounds = [MediaFile("audio", sound_file(seed)) for seed in range(2)]
+        chats += [("user: Hear # and #\nassistant:", sounds)]
+        chats += [("user: Hear # by #\nassistant:", [sounds[0], noise(0)])]
+    requests = [on_mlx(request_of, folder, *chat) for chat in chats]
+    lengths, expected = zip(*(on_mlx(mlx_vlm_reply, folder, *chat) for chat in chats), strict=True)
+    assert [len(request.prompt) for request in requests] == list(lengths)
+    # Less than a whole video, and more than one of Gemma's frames, whose tokens see each other.
+    monkeypatch.setattr("inference.core.request.MAX_UNSPLIT_IMAGE_TOKENS", 80 * (name == "gemma4"))
+
+    async def check():
+        async with local_ring(backend, folder, (0, 2, 4), TINY_SCHEDULER) as ring:
+            for request, reply in zip(requests, expected, strict=True):
+                assert_same(await ring.reply(request), reply)
+
+    asyncio.run(check())
 
 
 def test_a_growing_chat_encodes_each_image_once_and_leaks_no_memory(
@@ -153,7 +197,7 @@ def settled_memory():
 
 
 def test_text_that_contains_the_image_mark_is_refused(on_mlx, folder_of):
-    with pytest.raises(Failure, match="2 image places for 1 images"):
+    with pytest.raises(Failure, match="2 places for media do not match its 1 files"):
         on_mlx(request_of, folder_of("gemma3"), "# <start_of_image>", [noise(0)])
 
 

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from inference.backend.tasks.audio_files import decode_sound, encode_sound
+from inference.backend.multimodal.audio_files import decode_sound, encode_sound
 from inference.core.failures import Failure
 from inference.core.jobs import Segment, Sound
 from inference.processing.speech_chunks import duration, split_sound, split_text
@@ -20,17 +20,25 @@ def tone(seconds):
 
 
 @pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg makes the files")
-@pytest.mark.parametrize("suffix", ["wav", "mp3", "m4a", "flac"])
+@pytest.mark.parametrize("suffix", ["wav", "mp3", "m4a", "flac", "webm"])
 def test_every_format_gives_the_same_tone(tmp_path, suffix):
     path, plain = tmp_path / f"a.{suffix}", encode_sound(Sound(tone(1).tobytes(), RATE), "wav")
-    subprocess.run(["ffmpeg", "-i", "-", "-ac", "2", "-ar", "44100", path], input=plain, check=True)
+    subprocess.run(["ffmpeg", "-i", "-", "-ac", "2", "-ar", "48000", path], input=plain, check=True)
     samples = np.frombuffer(decode_sound(path.read_bytes(), RATE, 60).samples, np.float32)
     assert len(samples) == pytest.approx(RATE, rel=0.1)
     assert np.abs(np.fft.rfft(samples[:RATE], RATE)).argmax() == 440
 
 
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg follows playlists")
+def test_ffmpeg_is_not_left_to_guess_a_format(monkeypatch):
+    """A file could be a playlist to ffmpeg, and another format by its first bytes."""
+    monkeypatch.setattr("inference.backend.multimodal.audio_files.audio_format", lambda _: "m4a")
+    with pytest.raises(Failure, match="damaged"):
+        decode_sound(encode_sound(Sound(tone(1).tobytes(), RATE), "wav"), RATE, 60)
+
+
 def test_an_overlong_sound_is_refused():
-    with pytest.raises(Failure, match="may last 1 minutes"):
+    with pytest.raises(Failure, match="may last 60 seconds"):
         decode_sound(encode_sound(Sound(tone(62).tobytes(), RATE), "wav"), RATE, 60)
 
 

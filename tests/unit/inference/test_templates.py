@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference.core.failures import Failure
-from inference.core.request import IMAGE_MARK, Chat, Message, Request, Tool, ToolCall
+from inference.core.request import MEDIA_MARK, Chat, MediaFile, Message, Request, Tool, ToolCall
 from inference.processing.input_processor import InputProcessor
 from inference.processing.model_card import card_from_configs
 from node.api.anthropic.messages import Messages
@@ -213,7 +213,10 @@ def test_images_are_inline_and_keep_their_place(model):
     for read in with_image(ENCODED):
         request = read().request
         (message,) = request.prompts[0].messages
-        assert (message.content.removeprefix("a"), message.images) == (f"{IMAGE_MARK}b", (PNG,))
+        assert (message.content.removeprefix("a"), message.media) == (
+            f"{MEDIA_MARK}b",
+            (MediaFile("image", PNG),),
+        )
         with pytest.raises(Failure, match="no images"):
             model("plain").engine_requests(request, 0)
     for read in with_image("./picture.png"):

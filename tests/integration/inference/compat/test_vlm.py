@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from inference.backend.compat import vlm
-from inference.backend.multimodal.processor import ImageProcessor
+from inference.backend.multimodal.processor import MediaProcessor
+from inference.core.request import MediaFile
 from scripts.dev.media_checkpoints import write_vision
 from tests.integration.inference.compat.assumptions import assuming
 from tests.support.images import noise
@@ -29,7 +30,7 @@ def test_an_images_side_inputs_keep_their_names(on_mlx, tmp_path, name, per_toke
     def check():
         folder = write_vision(tmp_path, name)
         with assumes("mlx_vlm.utils has load_processor and process_inputs"):
-            inputs, span = ImageProcessor(folder, False).process(noise(0))
+            inputs, span = MediaProcessor(folder, False).process(MediaFile("image", noise(0)))
         inputs = {k: mx.array(v) if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
         with assumes("a model's language_model has layers, and gives an object with logits"):
             model = vlm.VisionModel(vlm.load_vlm(folder, False))
@@ -40,7 +41,7 @@ def test_an_images_side_inputs_keep_their_names(on_mlx, tmp_path, name, per_toke
         with assumes("a vision encoder keeps its blocks in lists"):
             assert len(vlm.vision_blocks(model.whole)) >= 2
         with assumes(f"{name}'s get_input_embeddings returns the side inputs that are named there"):
-            encoded = vlm.encode_image(model.whole, inputs, span)
+            encoded = vlm.encode_media(model.whole, inputs, span)
             assert encoded.per_token.keys() >= {vlm.TOKENS, "inputs_embeds", *per_token}
             assert encoded.per_image.keys() == per_image
             assert (encoded.positions is not None) == model.takes_positions

@@ -101,6 +101,7 @@ HARMLESS = {
     """,
     "They are the default, or follow from another field.": """
         *format:text tool_choice:auto tool_choice:tool.disable_parallel_tool_use tools.type
+        input_audio.format format:audio/wav
     """,
     "They tune llama.cpp's runner.": """
         options.numa options.num_batch options.num_gpu options.main_gpu options.low_vram
@@ -128,7 +129,7 @@ REFUSED = """
     compaction:* mcp_servers:* thread:continue resumption:enabled.token source:file source:url
     input:configuration_update.tools content:advisor_tool_result
     content:bash_code_execution_tool_result content:browser_state content:code_execution_tool_result
-    content:compaction content:container_upload content:fallback content:file content:input_audio
+    content:compaction content:container_upload content:fallback content:file
     content:input_video_reference content:mcp_tool_listing content:mcp_tool_result
     content:mcp_tool_use content:server_tool_use content:text_editor_code_execution_tool_result
     content:tool_addition content:tool_reference content:tool_removal
@@ -140,7 +141,7 @@ REFUSED = """
     input:mcp_approval_response input:mcp_call input:mcp_list_tools input:program
     input:program_output input:reasoning_deadline input:shell_call input:shell_call_output
     input:tool_search_call input:video_metadata_call input:video_metadata_call_output
-    input:video_read_call input:video_read_call_output input:web_search_call output:input_audio
+    input:video_read_call input:video_read_call_output input:web_search_call
     tool_choice:apply_patch tool_choice:file_search tool_choice:mcp
     tool_choice:programmatic_tool_calling tool_choice:shell tools:apply_patch tools:bash_20241022
     tools:bash_20250124 tools:browser_toolset_20260801 tools:code_interpreter tools:computer

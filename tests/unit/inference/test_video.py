@@ -1,0 +1,81 @@
+"""Sampling a video file's frames within limits, and where a step may end in its tokens."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from inference.backend.multimodal import video_files
+from inference.backend.multimodal.video_files import VideoHeader, decode_video
+from inference.core.failures import Failure
+from inference.core.request import PlacedImage, chunk_end, chunk_start, longest_unsplit_image
+from tests.support.clips import video_file
+
+
+def every_frame(header):
+    return range(header.frames)
+
+
+def test_a_long_video_is_sampled_evenly_and_scaled_to_fit(monkeypatch):
+    monkeypatch.setattr(video_files, "MAX_SAMPLED_PIXELS", 64 * 56 * 28)
+    video = decode_video(video_file(0, frames=127), every_frame)
+    assert video.header == VideoHeader(127, 4, 112, 56)
+    assert video.indices == list(range(0, 127, 2))
+    assert video.frames.shape == (64, 28, 56, 3)
+
+
+@pytest.mark.slow
+def test_seeking_and_decoding_on_give_the_same_frame():
+    data = video_file(0, frames=400)
+    sought = decode_video(data, lambda _: [0, 390]).frames
+    assert np.array_equal(sought, decode_video(data, lambda _: [0, 200, 390]).frames[::2])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg makes the file")
+def test_a_recording_that_states_no_length_is_counted():
+    command = "ffmpeg -v error -f lavfi -i testsrc=d=2:r=5:s=64x48 -live 1 -f webm -"
+    video = decode_video(subprocess.check_output(command.split()), every_frame)
+    assert video.frames.shape == (10, 48, 64, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: video_file(0, frames=601, fps=1), "may last 600 seconds"),
+        (lambda: video_file(0, frames=1, size=(4096, 2320)), "4096 x 2304"),
+        (lambda: video_file(0)[:-400], "damaged"),
+        (lambda: b"", "damaged"),
+    ],
+    ids=["long", "huge", "cut short", "empty"],
+)
+def test_a_bad_video_is_refused_by_its_header(make, reason):
+    with pytest.raises(Failure, match=reason):
+        decode_video(make(), lambda _: pytest.fail("frames were chosen"))
+
+
+def test_a_slow_decoder_is_stopped(monkeypatch):
+    monkeypatch.setattr(video_files, "TIMEOUT_SECONDS", 0)
+    with pytest.raises(Failure, match="to decode"):
+        decode_video(video_file(0), every_frame)
+
+
+def test_a_playlist_opens_no_file(tmp_path, monkeypatch):
+    import cv2
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private.mp4").write_bytes(video_file(0))
+    playlist = b"ffconcat version 1.0\nfile private.mp4\n"
+    with pytest.raises(Failure, match="is not MP4"):
+        decode_video(playlist, every_frame)
+    (tmp_path / "playlist").write_bytes(playlist)
+    assert cv2.VideoCapture("playlist").read()[0], "Unrestricted, OpenCV would have followed it."
+
+
+def test_a_step_ends_only_between_a_videos_frames():
+    video = [PlacedImage(None, "ab", 10, 3010, cuts=(1000, 2000))]
+    assert [chunk_end(video, at) for at in (10, 11, 1010, 2500)] == [10, 1010, 1010, 3010]
+    assert chunk_start(video, 2500) == 2010
+    assert longest_unsplit_image(video) == 1000
