@@ -64,7 +64,7 @@ def _read(data: bytes, rate: int, seconds: int) -> np.ndarray:
         sink = f"-vn -af asetpts=N/SR/TB -t {seconds} -ac 1 -ar {rate} -f s16le pipe:1"
         command = ["ffmpeg", *source.split(), file.name, *sink.split()]
         pcm = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=TIMEOUT_SECONDS)
-    return np.divide(np.frombuffer(pcm, "<i2"), 32768, dtype=np.float32)
+    return np.asarray(np.frombuffer(pcm, "<i2") / np.float32(32768))
 
 
 def check_encodable(file_format: str) -> None:
