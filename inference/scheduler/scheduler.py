@@ -219,17 +219,19 @@ class Scheduler:
         return self._prefilled + left <= burst and not any(s.has_begun_reply for s in running)
 
     def _join_groups(self, sequences: Iterable[Sequence]) -> None:
-        """Put each sequence that has a cache and no decode group into one."""
+        """Put each sequence that has a cache and no decode group into one that has its adapter."""
         config = self.config
         grouped = {sequence.id for group in self._groups for sequence in group}
         for sequence in sequences:
             if sequence.id not in grouped and sequence.has_run:
-                lengths = [[member.num_scheduled for member in group] for group in self._groups]
-                index = choose_group(lengths, sequence.num_scheduled, config.rows, config.groups)
+                groups = [group for group in self._groups if _same_adapter(group[0], sequence)]
+                lengths = [[member.num_scheduled for member in group] for group in groups]
+                target = config.groups - (len(self._groups) - len(groups))
+                index = choose_group(lengths, sequence.num_scheduled, config.rows, target)
                 if index is None:
                     self._groups.append([sequence])
                 else:
-                    self._groups[index].append(sequence)
+                    groups[index].append(sequence)
 
     def _prefill(
         self, prefilling: list[Sequence], running: list[Sequence], *, is_favoured: bool = False
@@ -290,7 +292,8 @@ class Scheduler:
         config = self.config
         if not (self.prefill_costs.supports_batching and first.can_share_prefill):
             return [first]
-        able = [first, *(s for s in prefilling if s is not first and s.can_share_prefill)]
+        others = (s for s in prefilling if s is not first and _same_adapter(s, first))
+        able = [first, *(s for s in others if s.can_share_prefill)]
         limit = config.chunk
         if not (self._must_leave_room(running) or any(s.has_begun_reply for s in running)):
             limit = self._unshared_chunk(sum(sequence.prefill_end for sequence in running))
@@ -322,6 +325,10 @@ class Scheduler:
             for sequence, span in zip(sequences, spans, strict=True)
         )
         return step
+
+
+def _same_adapter(one: Sequence, other: Sequence) -> bool:
+    return one.request.adapter == other.request.adapter
 
 
 def _can_step(group: list[Sequence]) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 
@@ -169,24 +169,30 @@ class MemoryPool:
 class PipelineAllocator:
     """The engine's MemoryAllocator: resizes one pipeline's leases on all its nodes.
 
-    A lease never shrinks below the size with which it was placed.
+    A lease never shrinks below the size with which it was placed. It also covers the stage's part
+    of each loaded adapter.
     """
 
     def __init__(self, spec: PipelineSpec, pool: MemoryPool) -> None:
         self._spec, self._pool = spec, pool
         self._initial = {stage.node: stage.lease for stage in spec.stages}
-        self._sizes = dict(self._initial)
+        self._sizes = dict(self._initial)  # Without the adapters.
+        self._adapters: dict[str, BytesByNode] = {}  # By key.
+        self._resizing = asyncio.Lock()  # Adapters are loaded while the engine runs.
+        # Unloads an idle adapter, and returns whether there was one.
+        self.release_idle: Callable[[], Awaitable[bool]] | None = None
 
     async def try_grow(self, demand: MemoryDemand) -> bool:
         if not (wanted := self._growth(demand)):
             return True
-        available = self._pool.available(self._spec.model)
-        return _fits(wanted, available) and await self._grow(wanted, [])
+        return _fits(wanted, self._available()) and await self._grow(wanted, [])
 
     async def grow_evicting(self, demand: MemoryDemand) -> Shortage | None:
         pool, model, wanted = self._pool, self._spec.model, self._growth(demand)
         await pool.view.membership.refresh()
-        available, loaded_models = pool.available(model), pool.loaded_models(model)
+        if await self._release_idle_for(wanted) and await self._grow(wanted, []):
+            return None
+        available, loaded_models = self._available(), pool.loaded_models(model)
         if pool.is_extra(self._spec):  # It evicts nothing, and its requests have somewhere else.
             return Shortage(_longest_context(self._spec, available), is_temporary=False)
         victims = choose_victims(available, loaded_models, partial(_fits, wanted))
@@ -195,14 +201,31 @@ class PipelineAllocator:
         longest = _longest_context(self._spec, after_evicting(available, evictable(loaded_models)))
         return Shortage(longest, is_temporary=_fits(wanted, pool.available_when_idle(model)))
 
+    async def lease_adapter(self, key: str, sizes: BytesByNode) -> bool:
+        """Grow the leases by `sizes`, evicting what is idle. Return whether they have grown."""
+        pool, spec = self._pool, self._spec
+        await self._release_idle_for({node: self._sizes[node] + sizes[node] for node in sizes})
+        async with self._resizing:
+            fits = partial(_fits, {node: self._sizes[node] + sizes[node] for node in sizes})
+            others = [] if pool.is_extra(spec) else pool.loaded_models(spec.model)
+            if (victims := choose_victims(self._available(), others, fits)) is None:
+                return False
+            return await self._resize(self._sizes, self._adapters | {key: sizes}, victims)
+
+    async def release_adapter(self, key: str) -> None:
+        async with self._resizing:
+            if self._adapters.pop(key, None):
+                await self._set_leases(self._sizes)
+
     async def shrink(self, demand: MemoryDemand) -> None:
         """Shrink each lease once over half of what it has grown by is unused, to avoid churn."""
         needed = self._needed(demand)
         for node, initial in self._initial.items():
             size = max(initial, needed[node])
             if size - initial < (self._sizes[node] - initial) / 2:
-                self._sizes[node] = size
-                await self._pool.rpc.call(node, messages.RESIZE, Reserve(self._spec, size))
+                async with self._resizing:
+                    self._sizes[node] = size
+                    await self._set_leases([node])
 
     async def lease_prefixes(self, size: int) -> int:
         granted = await self._call_with_shares(messages.LEASE_PREFIXES, size)
@@ -232,16 +255,45 @@ class PipelineAllocator:
         """The new size of each lease that is too small for `demand`, by node."""
         return {n: size for n, size in self._needed(demand).items() if size > self._sizes[n]}
 
+    def _available(self) -> dict[str, int]:
+        """The bytes on each node that the leases could have, besides the adapters' part."""
+        available = self._pool.available(self._spec.model)
+        return {node: size - _total(self._adapters, node) for node, size in available.items()}
+
+    async def _release_idle_for(self, wanted: BytesByNode) -> bool:
+        """Unload idle adapters until `wanted` fits. Return whether that is what made it fit."""
+        while not _fits(wanted, self._available()) and self.release_idle:
+            if not await self.release_idle():
+                break
+            if _fits(wanted, self._available()):
+                return True
+        return False
+
     async def _grow(self, wanted: BytesByNode, victims: Sequence[LoadedModel]) -> bool:
+        async with self._resizing:
+            return await self._resize(wanted, self._adapters, victims)
+
+    async def _resize(
+        self, sizes: BytesByNode, adapters: dict[str, BytesByNode], victims: Sequence[LoadedModel]
+    ) -> bool:
+        totals = {node: size + _total(adapters, node) for node, size in sizes.items()}
         try:
-            await self._pool.claim(messages.RESIZE, self._spec, wanted, victims)
+            await self._pool.claim(messages.RESIZE, self._spec, totals, victims)
         except Failure:
-            for node in wanted:  # If one of these is lost, this raises and ends the pipeline.
-                undo = Reserve(self._spec, self._sizes[node])
-                await self._pool.rpc.call(node, messages.RESIZE, undo)
+            await self._set_leases(sizes)  # If a node is lost, this raises and ends the pipeline.
             return False
-        self._sizes |= wanted
+        self._sizes, self._adapters = self._sizes | dict(sizes), adapters
         return True
+
+    async def _set_leases(self, nodes: Iterable[str]) -> None:
+        """Tell `nodes` the sizes on record, which are no more than they have granted."""
+        for node in nodes:
+            size = self._sizes[node] + _total(self._adapters, node)
+            await self._pool.rpc.call(node, messages.RESIZE, Reserve(self._spec, size))
+
+
+def _total(adapters: Mapping[str, BytesByNode], node: str) -> int:
+    return sum(sizes.get(node, 0) for sizes in adapters.values())
 
 
 def _fits(wanted: BytesByNode, available: BytesByNode) -> bool:

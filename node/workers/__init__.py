@@ -5,6 +5,7 @@
 - retirement: decides when such a pipeline ends.
 - pipeline_manager: all of those pipelines, and the calls that reach them.
 - prefill_pipeline: a pipeline that only computes long prompts, for one of those.
+- adapters: the LoRA adapters that a pipeline has loaded, and each stage's part of them.
 - disk_tier: the prefix cache's disk tier, across nodes.
 - health_monitor: what this node publishes about its own load and condition.
 - tensor: the ranks of tensor-parallel groups, each in a child process.

@@ -44,6 +44,7 @@ from node.cluster.messages import (
 from node.memory.eviction import LINGER_SECONDS, UsageTracker, turn_seconds
 from node.memory.pool import MemoryPool, PipelineAllocator
 from node.workers import retirement
+from node.workers.adapters import PipelineAdapters
 from node.workers.prefill_pipeline import DecodingCopy, PrefillSharing
 from node.workers.stages import HeldStage, StageManager, logging_errors, release_everywhere
 from node.workers.tensor.group import GroupEngine, form_group
@@ -80,6 +81,8 @@ class Pipeline:
         self.usage = UsageTracker(lambda: host.publish(host.pool.is_claimed(stage.spec.id)))
         self._stage, self._host, self._view = stage, host, host.stages.view
         self._engine: Engine | GroupEngine | None = None
+        self._allocator = PipelineAllocator(self.spec, host.pool)
+        self._adapters = PipelineAdapters(self.spec, host.pool, self._allocator)
         self._sharing: PrefillSharing | None = None
         self._ttl: float | None = None
         self._profile_ttl: float | None = None
@@ -120,6 +123,7 @@ class Pipeline:
             self.usage.requests,
             self.replicas,
             self._sharing.spec if self._sharing else None,
+            adapters=self._adapters.names,
         )
 
     def load(self, request: AskLoad) -> PipelineLoad:
@@ -154,7 +158,7 @@ class Pipeline:
                 self._recent.add(PromptDigest.of(replace(call.request, reply=tuple(reply))))
 
     async def _generate(self, call: Generate) -> AsyncGenerator[EngineOutput]:
-        async with self._use():
+        async with self._use(), self._adapters.use(call.request.adapter):
             assert self._engine
             self._profile_ttl, request = call.ttl, call.request
             if fraction := self.spec.speculation.sparse_prefill:
@@ -245,9 +249,8 @@ class Pipeline:
         self._is_reading_weights = False
         loops = [self._run_engine(self._stage.shard)] if self._stage.shard else []
         if rank := self._stage.rank:
-            allocator = PipelineAllocator(spec, self._host.pool)
             disk_tier = self._host.stages.disk_tiers.for_pipeline(spec)
-            self._engine = await form_group(spec, rank, rpc, allocator, disk_tier)
+            self._engine = await form_group(spec, rank, rpc, self._allocator, disk_tier)
             loops = [self._engine.run()]
         await together(*loops, self._become_ready())
 
@@ -294,7 +297,7 @@ class Pipeline:
             executor,
             config,
             self._stage.outbox.put if split else None,
-            PipelineAllocator(spec, self._host.pool),
+            self._allocator,
             disk_tier,
             DraftModelProposer(shard, executor) if spec.speculation.model else lookup,
             helper=self._sharing,

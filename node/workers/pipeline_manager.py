@@ -8,6 +8,7 @@ from node.cluster import messages
 from node.cluster.load import PipelineLoad
 from node.cluster.messages import AskLoad, Choose, SetReplicas, SetTtl, Unload
 from node.memory.pool import MemoryPool
+from node.workers.adapters import StageAdapters
 from node.workers.pipeline import Pipeline, PipelineHost
 from node.workers.prefill_pipeline import DecodingCopy, PrefillSharing
 from node.workers.stages import StageManager
@@ -28,6 +29,7 @@ class PipelineManager:
             stages, pool, default_ttl, self.publish, self._forget, share_prefill
         )
         self._pipelines: dict[str, Pipeline] = {}
+        self._stage_adapters = StageAdapters(stages)
         rpc, get = stages.rpc, self._get
         rpc.serve(messages.START, self._start)
         rpc.serve(messages.AWAIT_READY, lambda pipeline: get(pipeline).ready())

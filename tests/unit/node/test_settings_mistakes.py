@@ -37,7 +37,10 @@ def test_a_count_of_tokens_is_no_key():
 
 @pytest.mark.parametrize(
     "name",
-    sorted(ModelSettings.model_fields.keys() - {"pin", "draft", "profiles", "template_arguments"}),
+    sorted(
+        ModelSettings.model_fields.keys()
+        - {"pin", "draft", "profiles", "adapter", "template_arguments"}
+    ),
 )
 def test_every_number_may_be_quoted(name):
     number = {"kv_bits": 8, "sparse_prefill": 0.5}.get(name, 1)
