@@ -162,7 +162,7 @@ def test_a_suggestion_downloads_and_removal_asks_first(tab, pair):
     tab.button("Download a/b").click()
     tab.button("Remove a/b").click()
     lefts = [box["left"] for box in tab.page.locator(".actions button").evaluate_all(BOXES)]
-    assert len(lefts) == 2 and lefts == sorted(lefts)  # Tab follows the document's order.
+    assert len(lefts) == 4 and lefts == sorted(lefts)  # Tab follows the document's order.
     tab.confirm("Remove a/b")
     expect(tab.page.locator(".answer")).to_have_text("Removed 1 GB of a/b.")
     assert tab.posted("/pull") == tab.posted("/remove") == [{"model": "a/b"}]

@@ -32,6 +32,16 @@ export const ACTIONS = {
   download: { ...PULL, label: "Download" },
   complete: { ...PULL, label: "Download the rest" },
   retry: { ...PULL, label: "Retry" },
+  update: {
+    ...PULL,
+    label: "Update",
+    body: { update: true },
+    title: "Move every node to the repo's newest commit, and fetch only what changed",
+    outcome: ({ model, previous, commit, fetched }) =>
+      previous && previous !== commit
+        ? `${model} moved from ${previous.slice(0, 7)} to ${commit.slice(0, 7)}, and ${bytes(fetched)} of weights were fetched.`
+        : `${model} is at its newest commit, ${commit.slice(0, 7)}.`,
+  },
   cancel: {
     label: "Cancel",
     path: "v1/models/cancel",
@@ -66,6 +76,7 @@ function otherMode(cluster, { placement, kind }) {
 function fetching(cluster, { copies, transfers, error }) {
   if (transfers.length) return "cancel";
   const state = copies.find((copy) => copy.node === cluster.self)?.state ?? "none";
+  if (state === "whole") return copies.every(({ place }) => place !== "model-dir") && "update";
   return !error && { none: "download", partial: "complete", failed: "retry" }[state];
 }
 

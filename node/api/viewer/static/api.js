@@ -10,21 +10,22 @@ export const key = {
 
 /** An error that the node reported, as opposed to a broken connection. */
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor({ message, param, code }, status) {
     super(message);
-    this.status = status;
+    Object.assign(this, { param, code, status });
   }
 }
 
 export const explain = (error) =>
   error instanceof ApiError ? error.message : "The connection to this node broke. Try again once it is back.";
 
-async function request(path, body, signal) {
+/** The response, unless it is an error. `options` are those of `fetch`. */
+export async function request(path, body, options = {}) {
   // A header holds bytes, and the node reads them as UTF-8.
   const bearer = String.fromCharCode(...new TextEncoder().encode(key.get() ?? ""));
-  const headers = { "Content-Type": "application/json", ...(bearer && { Authorization: `Bearer ${bearer}` }) };
-  const response = await fetch(path, { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal });
-  if (!response.ok) throw new ApiError((await response.json()).error.message, response.status);
+  const headers = { "Content-Type": "application/json", ...(bearer && { Authorization: `Bearer ${bearer}` }), ...options.headers };
+  const response = await fetch(path, { method: body ? "POST" : "GET", body: JSON.stringify(body), ...options, headers });
+  if (!response.ok) throw new ApiError((await response.json()).error, response.status);
   return response;
 }
 
@@ -33,7 +34,7 @@ export const fetchJson = async (path, body) => (await request(path, body)).json(
 
 /** The JSON of each server-sent event. */
 export async function* events(path, body, signal) {
-  const response = await request(path, body, signal);
+  const response = await request(path, body, { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let partialLine = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
@@ -41,7 +42,7 @@ export async function* events(path, body, signal) {
     partialLine = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: {"))) {
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new ApiError(event.error.message);
+      if (event.error) throw new ApiError(event.error);
       yield event;
     }
   }

@@ -1,12 +1,14 @@
 // A conversation with one of the cluster's models.
 
 import { events, explain } from "./api.js";
+import { deleteImages, eraseConversation, loadConversation, loadDraft, onChangeElsewhere, saveConversation, saveDraft, storeImage } from "./conversation.js";
 import { $, h, render } from "./dom.js";
 import { counted, dotted, milliseconds, requestActivity, rounded, shortName } from "./format.js";
 import { markdown } from "./markdown.js";
 
 const MAX_IMAGE_BYTES = 20e6;
 const NEAR_END_PX = 40;
+const SAVE_MS = 1000; // Between saves of a streaming reply. Leaving the page saves it too.
 const DELAYS = { loading: "loading the model", queued: "queued" }; // By the request's state.
 
 let models = [];
@@ -14,6 +16,8 @@ let turns = [];
 let images = []; // For the next message.
 let chosenId;
 let replying; // The AbortController of the reply being streamed, if any.
+let savedAt = 0;
+let restoring = 0; // How many readings of the stored conversation are under way.
 let frame; // The pending animation frame, if any.
 let composerOnScreen = false; // As of the last scroll or message.
 
@@ -31,6 +35,58 @@ export function offerModels(offered) {
   draw();
 }
 
+function warnUnsaved() {
+  $("chat-error").textContent = "This browser cannot store the conversation, so a reload would lose some of it.";
+}
+
+function save() {
+  savedAt = performance.now();
+  if (restoring) return;
+  try {
+    saveConversation({ model: chosenId, system: $("system").value, turns }, Boolean(replying));
+  } catch {
+    warnUnsaved();
+  }
+}
+
+function keepDraft() {
+  try {
+    saveDraft({ text: $("prompt").value, images });
+  } catch {
+    warnUnsaved();
+  }
+}
+
+/** Show the stored conversation. A tab that is streaming keeps its own, and stores that when it ends. */
+async function restore() {
+  if (replying) return;
+  restoring += 1;
+  const stored = await loadConversation().finally(() => (restoring -= 1));
+  [turns, chosenId, $("system").value] = [stored.turns, stored.model, stored.system];
+  offerModels(models);
+}
+
+/** Restore what this tab had before a reload. A question that got no answer returns to the input box. */
+async function start() {
+  const draft = await loadDraft();
+  $("prompt").value ||= draft.text;
+  images = [...draft.images, ...images];
+  await restore();
+  const [question, reply] = turns.slice(-2);
+  if (question?.role === "user" && reply?.ending === "interrupted" && !reply.text && !reply.reasoning) {
+    restoreQuestion(question);
+    save();
+  }
+  draw();
+  $("transcript").scrollTop = $("transcript").scrollHeight;
+}
+
+export function forgetChat() {
+  replying?.abort();
+  [turns, images, $("system").value, $("prompt").value] = [[], [], "", ""];
+  return eraseConversation();
+}
+
 function asMessage({ role, text, images }) {
   const pictures = images?.map(({ url }) => ({ type: "image_url", image_url: { url } }));
   return { role, content: pictures?.length ? [...pictures, { type: "text", text }] : text };
@@ -38,14 +94,17 @@ function asMessage({ role, text, images }) {
 
 async function send() {
   const question = { role: "user", text: $("prompt").value, images };
-  if (replying || !currentModel() || !(question.text.trim() || images.length)) return;
+  if (replying || restoring || !currentModel() || !(question.text.trim() || images.length)) return;
   chosenId = currentModel().id;
-  const messages = [...turns, question].map(asMessage);
+  const system = $("system").value.trim() ? [{ role: "system", text: $("system").value }] : [];
+  const messages = [...system, ...turns, question].map(asMessage);
   const reply = { role: "assistant", model: chosenId, text: "", reasoning: "" };
   turns.push(question, reply);
   images = [];
   $("prompt").value = $("chat-error").textContent = "";
   const { signal } = (replying = new AbortController());
+  save();
+  keepDraft();
   draw();
   $("transcript").scrollTop = $("transcript").scrollHeight;
   composerOnScreen = true;
@@ -58,6 +117,7 @@ async function send() {
     if (turns.includes(reply) && !reply.text && !reply.reasoning) restoreQuestion(question);
   }
   replying = reply.view = null;
+  save();
   draw();
 }
 
@@ -71,6 +131,7 @@ function restoreQuestion(question) {
   turns.length -= 2;
   $("prompt").value = [question.text, $("prompt").value].filter(Boolean).join("\n");
   images = [...question.images, ...images];
+  keepDraft();
 }
 
 /** Stream into `reply`. Its timings are estimated from the chunks, until the node reports its own. */
@@ -94,6 +155,7 @@ async function receive(reply, messages, signal) {
     if (usage) reply.tokens = usage.completion_tokens;
     if (timings) [reply.firstMs, reply.speed] = [timings.first_token_ms, timings.tokens_per_second];
     reply.view = null;
+    if (performance.now() > savedAt + SAVE_MS) save();
     frame ??= requestAnimationFrame(draw);
   }
 }
@@ -105,7 +167,8 @@ async function attach(files) {
       if (file.size > MAX_IMAGE_BYTES) throw new Error("An image may be 20 MB at most.");
       (await createImageBitmap(file)).close();
       const url = await dataUrl(file);
-      images.push({ name: file.name, url });
+      images.push({ id: storeImage(url, warnUnsaved), name: file.name, url });
+      keepDraft();
     } catch (error) {
       $("chat-error").textContent = `${file.name} was not attached. ${error.message}`;
     }
@@ -157,12 +220,15 @@ function draw() {
   render($("attachments"), images.map((image) => {
     const onclick = () => {
       images = images.filter((other) => other !== image);
+      deleteImages([{ images: [image] }]);
+      keepDraft();
       $("prompt").focus();
       draw();
     };
     return h("button", { type: "button", title: "Remove", "aria-label": `Remove ${image.name}`, onclick }, picture(image));
   }));
   if (!replying && document.activeElement === $("stop")) $("send").focus({ preventScroll: true });
+  $("system-preview").textContent = $("system").value.trim().slice(0, 200);
   $("stop").hidden = !replying;
   $("send").setAttribute("aria-disabled", !model || Boolean(replying)); // `disabled` would drop the focus.
   $("chat-model").hidden = !model;
@@ -205,13 +271,27 @@ $("images").onchange = ({ target }) => {
 
 $("chat-model").onchange = ({ target }) => {
   chosenId = target.value;
+  save();
   draw();
 };
 
 $("new-chat").onclick = () => {
   replying?.abort();
+  deleteImages(turns);
   turns = [];
   $("chat-error").textContent = "";
+  save();
   draw();
   $("prompt").focus();
 };
+
+$("prompt").oninput = keepDraft;
+
+$("system").oninput = () => {
+  save();
+  draw();
+};
+
+addEventListener("pagehide", () => replying && save());
+onChangeElsewhere(restore);
+start();

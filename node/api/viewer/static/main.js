@@ -1,12 +1,13 @@
 // The entry point. Follows the stream of cluster states, and hands each to the panels.
 
 import { ApiError, events, key } from "./api.js";
-import { offerModels } from "./chat.js";
+import { forgetChat, offerModels } from "./chat.js";
 import { $, h, render } from "./dom.js";
 import { bytes, counted, dotted, nameOf, sum } from "./format.js";
 import { showHistory } from "./history.js";
 import { onModels, showModels } from "./models.js";
 import { showRequests } from "./requests.js";
+import "./search.js";
 import { showTiming } from "./timing.js";
 import { showTopology } from "./topology.js";
 
@@ -94,8 +95,9 @@ $("unlock").onsubmit = (event) => {
   connect();
 };
 
-$("forget-key").onclick = () => {
+$("forget-key").onclick = async () => {
   key.forget();
+  await forgetChat(); // The next person at this browser may have another key.
   location.reload();
 };
 

@@ -5,6 +5,7 @@ import { fetchJson } from "./api.js";
 import { $, h, render } from "./dom.js";
 import { copiesView, disksView } from "./files.js";
 import { bytes, colour, dotted, nameOf, replicasOf, timeLeft } from "./format.js";
+import { editAliases, editModel } from "./settings.js";
 
 const STALE_MS = 60_000; // A model's fit follows the free memory, which is not in the digest.
 const UNFINISHED_MS = 4000; // The node lists a model before it knows its fit.
@@ -92,7 +93,7 @@ function allModels() {
 function draw() {
   if (!listing) return render($("model-list"), h("li.muted", {}, "Looking for models…"));
   const models = allModels();
-  const empty = h("li.muted", { key: 0 }, h("p", {}, "No models yet. Enter a Hugging Face id above, or start a node with ",
+  const empty = h("li.muted", { key: 0 }, h("p", {}, "No models yet. Search for one below, enter a Hugging Face id above, or start a node with ",
     h("code", {}, "--model-dir"), "."));
   render($("model-list"), models.every(isSuggestion) && empty, models.filter((model) => !model.alias_of).map(row));
   render($("disks"), disksView(listing));
@@ -102,7 +103,8 @@ function draw() {
 const isSuggestion = (model) => "note" in model;
 
 function buttons(model) {
-  return h("div.row.actions", { key: "actions" }, actionsFor(cluster, model).map((name, index, all) => {
+  const settings = h("button.quiet", { key: "settings", "aria-label": `Settings of ${model.id}`, onclick: () => editModel(model.id, model.aliases) }, "Settings");
+  return h("div.row.actions", { key: "actions" }, model.known && !isSuggestion(model) && settings, actionsFor(cluster, model).map((name, index, all) => {
     const action = ACTIONS[name];
     const attributes = {
       key: name,
@@ -171,6 +173,8 @@ function showFormAnswer({ text, failed }) {
 
 // Whoever comes back from a terminal may have added a model there.
 addEventListener("focus", () => cluster && refresh());
+
+$("edit-aliases").onclick = () => editAliases(listing?.data.map(({ id }) => id) ?? []);
 
 $("add-model").onsubmit = async (event) => {
   event.preventDefault();
