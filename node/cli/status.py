@@ -31,8 +31,9 @@ def status(node: "Client", as_json: AsJson = False) -> None:
     for member in cluster["nodes"]:
         if problem := member["settings_problem"]:
             echo(f"The settings.toml of {member['name']} is not in use: {problem}")
-    for warning in node.request_json("/v1/settings")["warnings"]:
-        echo(f"settings.toml: {warning}")
+    if cluster["caller"]["admin"]:
+        for warning in node.request_json("/v1/settings")["warnings"]:
+            echo(f"settings.toml: {warning}")
     if len(cluster["nodes"]) == 1 and not cluster["departed"]:
         echo("This node is alone. `node invite` adds another; `node doctor` finds a missing one.")
     return None

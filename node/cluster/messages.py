@@ -267,6 +267,7 @@ class RunJob:
     pipeline: str
     job: Job
     ingress: str = ""  # The node that routed it.
+    tenant: str = ""
 
 
 @dataclass(frozen=True)

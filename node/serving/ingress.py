@@ -1,6 +1,7 @@
 """The one generation path: a Request in, events out, whichever nodes do the work."""
 
 import asyncio
+import hashlib
 import secrets
 import time
 from collections.abc import AsyncGenerator
@@ -8,11 +9,11 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
-from inference.core.concurrency import Mailbox
+from inference.core.concurrency import FairSemaphore, Mailbox
 from inference.core.failures import Failure, as_failure, too_long
 from inference.core.jobs import Job, JobResult
 from inference.core.outputs import Event, Usage
-from inference.core.request import Request
+from inference.core.request import EngineRequest, Request
 from inference.core.spec import PipelineSpec, wrong_model_kind
 from inference.processing.input_processor import InputProcessor
 from inference.processing.output_processor import OutputProcessor
@@ -30,6 +31,7 @@ from node.serving.relay import OpenReply, Relay
 from node.serving.tracking import RequestTracker, TrackedRequest
 
 MAX_SEQUENCES_PER_REQUEST = MAX_RUNNING // 2  # Running at once, so that other requests get in.
+MAX_TOKENIZING = 3  # For each tenant. That leaves threads for others, and one beside large bodies.
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ class Reply:
 
     async def events(self) -> AsyncGenerator[Event]:
         """Yield all sequences' events, then the Usage. Closing this cancels on every node."""
-        with self._ingress.requests.track(self.model, self._client) as tracked:
+        tenant = self._request.tenant
+        with self._ingress.requests.track(self.model, self._client, tenant) as tracked:
             self._tracked, tracked.prompt_tokens = tracked, self.prompt_tokens
             async with tracked.cancellable():
                 await self.ready()
@@ -188,6 +191,7 @@ class Ingress:
         self.failover = Failover(pool, placer)
         self.requests = RequestTracker(pool.view, pool.rpc)
         self._registry, self._resolver = registry, resolver
+        self._tokenizing = FairSemaphore(each=MAX_TOKENIZING)
         self._relay = Relay(pool.view, pool.rpc, self._open_here, self.failover.counted)
 
     async def open(self, request: Request, client: str = "this node") -> OpenReply:
@@ -231,9 +235,14 @@ class Ingress:
             request.adapter, ModelRevision(model, fingerprint), input_processor
         )
         uses_sparse_prefill = self._resolver.uses_sparse_prefill(model)
-        engine_requests = await asyncio.to_thread(
-            input_processor.engine_requests, request, seed, uses_sparse_prefill=uses_sparse_prefill
-        )
+        async with self._tokenizing.turn(request.tenant):
+            engine_requests = await asyncio.to_thread(
+                input_processor.engine_requests,
+                request,
+                seed,
+                uses_sparse_prefill=uses_sparse_prefill,
+            )
+        engine_requests = [owned_by(request.tenant, each) for each in engine_requests]
         processors = [
             OutputProcessor(index, engine_request, request, input_processor.tokenizer)
             for index, engine_request in enumerate(engine_requests)
@@ -245,7 +254,7 @@ class Ingress:
         """Run one of the jobs of the request `tracked`, on a model that does not generate."""
 
         async def attempt(spec: PipelineSpec) -> JobResult:
-            call = RunJob(spec.id, job, self.pool.view.own.id)
+            call = RunJob(spec.id, job, self.pool.view.own.id, tracked.tenant)
             async with tracked.attempt(RequestState.RUNNING):
                 return await self.rpc.call(spec.head, messages.RUN_JOB, call)
 
@@ -253,3 +262,14 @@ class Ingress:
             result = await self.failover.run(model, attempt)
         tracked.prompt_tokens += result.tokens
         return result
+
+
+def owned_by(tenant: str, request: EngineRequest) -> EngineRequest:
+    """`request` as `tenant`'s. The encoder cache goes by an image's digest, so that is salted."""
+    if not tenant:
+        return request
+    images = tuple(
+        replace(image, digest=hashlib.sha256(f"{tenant} {image.digest}".encode()).hexdigest())
+        for image in request.images
+    )
+    return replace(request, tenant=tenant, images=images)

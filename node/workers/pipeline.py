@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from inference.core.concurrency import race, together, within
+from inference.core.concurrency import FairSemaphore, race, together, within
 from inference.core.failures import (
     Failure,
     FailureKind,
@@ -89,6 +89,8 @@ class Pipeline:
         self.replicas: Replicas | None = None  # As a load has set it.
         self._load, self._recent = LoadTracker(), RecentPrompts()
         self._choices = Counter[str]()  # By ingress.
+        # For work that goes straight to the executor's queue. One runs while the next waits there.
+        self._turns = FairSemaphore(total=2)
         self._is_evicted = False
         self._why_unloaded = ""
         self._clock = asyncio.get_running_loop().time
@@ -162,10 +164,12 @@ class Pipeline:
             assert self._engine
             self._profile_ttl, request = call.ttl, call.request
             if fraction := self.spec.speculation.sparse_prefill:
-                request = await sparsify_prompt(request, fraction, self._attention_scores)
+                async with self._turns.turn(request.tenant):
+                    request = await sparsify_prompt(request, fraction, self._attention_scores)
             encoder_memory, executor = None, self._stage.executor
             if request.images and (shard := self._stage.shard):
-                encoder_memory = await executor.run(shard.encoder_memory, request.images)
+                async with self._turns.turn(request.tenant):
+                    encoder_memory = await executor.run(shard.encoder_memory, request.images)
             began = self._clock() if self.usage.requests == 1 else None
             async with aclosing(self._engine.generate(request, encoder_memory)) as outputs:
                 async for output in outputs:
@@ -177,10 +181,10 @@ class Pipeline:
 
     async def run_job(self, call: RunJob) -> JobResult:
         with self._load.track(call.ingress, PromptDigest()):
-            return await self._run_job(call.job)
+            return await self._run_job(call.job, call.tenant)
 
-    async def _run_job(self, job: Job) -> JobResult:
-        async with self._use():
+    async def _run_job(self, job: Job, tenant: str) -> JobResult:
+        async with self._use(), self._turns.turn(tenant):
             if not (task_model := self._stage.task_model):
                 raise pipeline_gone()
             return await self._stage.executor.run(task_model.work, job)

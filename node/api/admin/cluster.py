@@ -6,9 +6,11 @@ from itertools import pairwise
 
 from inference.core.spec import PipelineSpec
 from node.api.common.body import Json
+from node.api.common.caller import Caller
 from node.api.common.progress import progress_json
+from node.cluster.api_keys import ApiKeys
 from node.cluster.messages import NodeState, Phase, PipelineStatus
-from node.cluster.requests import RequestStatus
+from node.cluster.requests import KeyUsage, RequestStatus, summed
 from node.cluster.view import ClusterView
 from node.placement.listing import progress_of
 from node.placement.reasons import current_reason
@@ -41,6 +43,36 @@ def describe_cluster(view: ClusterView) -> Json:
     }
 
 
+def cluster_as_seen_by(caller: Caller, view: ClusterView, keys: ApiKeys) -> Json:
+    """`describe_cluster`, with usage by key. A plain key is told of no other client or address."""
+    summaries = {node.id: node.requests for node in view.nodes.values()}
+    usages = [usage for summary in summaries.values() for usage in summary.usage.items()]
+    described = describe_cluster(view)
+    if not caller.is_admin:
+        usages = [(tenant, usage) for tenant, usage in usages if tenant == caller.tenant]
+        own = visible_to(caller, {node: summary.shown for node, summary in summaries.items()})
+        described["requests"], described["left_out"] = describe_requests(own, view), []
+        described["active_requests"] = sum(usage.active for _, usage in usages)
+    return described | {
+        "caller": {"key": caller.name, "admin": caller.is_admin},
+        "usage": [{"key": name, **vars(usage)} for name, usage in by_name(usages, keys).items()],
+    }
+
+
+def by_name(usages: Iterable[tuple[str, KeyUsage]], keys: ApiKeys) -> dict[str, KeyUsage]:
+    """Tenants' usage, summed and sorted by their keys' names."""
+    return dict(sorted(summed((keys.name_of(tenant), usage) for tenant, usage in usages).items()))
+
+
+def visible_to(
+    caller: Caller, by_node: Mapping[str, Iterable[RequestStatus]]
+) -> dict[str, list[RequestStatus]]:
+    return {
+        node: [each for each in requests if caller.is_admin or each.tenant == caller.tenant]
+        for node, requests in by_node.items()
+    }
+
+
 def describe_requests(
     by_node: Mapping[str, Iterable[RequestStatus]], view: ClusterView
 ) -> list[Json]:
@@ -53,7 +85,7 @@ def describe_requests(
 
 def describe_request(request: RequestStatus, node_name: str) -> Json:
     described = vars(request) | {"node": node_name, "ended": request.state.has_ended}
-    del described["progress"]
+    del described["progress"], described["tenant"]
     return described | {
         "seconds": vars(request.seconds),
         "prompt_progress": request.progress and progress_json(request.progress),

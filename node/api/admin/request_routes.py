@@ -3,8 +3,9 @@
 from aiohttp import web
 from pydantic import Field
 
-from node.api.admin.cluster import describe_request, describe_requests
+from node.api.admin.cluster import describe_request, describe_requests, visible_to
 from node.api.common.body import Body
+from node.api.common.caller import CALLER
 from node.api.common.http import SERVICES, read_json
 
 routes = web.RouteTableDef()
@@ -20,7 +21,7 @@ class CancelBody(Body):
 async def list_requests(request: web.Request) -> web.Response:
     """The requests under way on every node, and the recent ones. It never shows their text."""
     services = request.app[SERVICES]
-    by_node = await services.ingress.requests.everywhere()
+    by_node = visible_to(request[CALLER], await services.ingress.requests.everywhere())
     return web.json_response({"requests": describe_requests(by_node, services.view)})
 
 

@@ -4,16 +4,18 @@ import asyncio
 import json
 import time
 from contextlib import aclosing
+from dataclasses import replace
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from inference.core.failures import Failure, FailureKind
-from node.api.admin.cluster import describe_cluster
+from node.api.admin.cluster import by_name, cluster_as_seen_by
 from node.api.common.body import Body, Json
+from node.api.common.caller import API_KEYS, CALLER, tenant_of
 from node.api.common.client import is_local
 from node.api.common.http import SERVICES, read_json
-from node.api.common.metrics import METRICS, NodeGauges
+from node.api.common.metrics import METRICS, KeyCounters, NodeGauges
 from node.api.openai.completions import TextCompletion
 from node.cluster.keys import KeyRotation
 from node.settings.schema import AllSettings
@@ -46,14 +48,17 @@ async def health(request: web.Request) -> web.Response:
 @routes.get("/v1/cluster")
 async def show_cluster(request: web.Request) -> web.Response:
     """The cluster's nodes, links and placements, as this node sees them."""
-    return web.json_response(describe_cluster(request.app[SERVICES].view))
+    view, keys = request.app[SERVICES].view, request.app[API_KEYS]
+    return web.json_response(cluster_as_seen_by(request[CALLER], view, keys))
 
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
     """This node's metrics, in Prometheus's text format."""
-    gauges = NodeGauges(request.app[SERVICES].view)
-    body = generate_latest(request.app[METRICS].registry) + generate_latest(gauges)
+    services = request.app[SERVICES]
+    usage = by_name(services.ingress.requests.usage().items(), request.app[API_KEYS])
+    collectors = request.app[METRICS].registry, NodeGauges(services.view), KeyCounters(usage)
+    body = b"".join(map(generate_latest, collectors))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
@@ -104,7 +109,8 @@ async def warmup(request: web.Request) -> web.Response:
     body = WarmupBody.parse(await read_json(request) if request.body_exists else {})
     started = time.perf_counter()
     exchange = TextCompletion({"model": body.model, "prompt": "Hello there", "max_tokens": 2})
-    reply = await request.app[SERVICES].ingress.open(exchange.request)
+    own = replace(exchange.request, tenant=tenant_of(request))
+    reply = await request.app[SERVICES].ingress.open(own)
     async with aclosing(reply.events()) as events:
         async for _ in events:
             pass

@@ -7,7 +7,7 @@ from aiohttp import web
 from inference.core.request import Chat
 from node.api.anthropic.messages import Messages
 from node.api.common.handler import answer, read_with_images
-from node.api.common.http import SERVICES
+from node.api.common.http import SERVICES, model_for
 
 routes = web.RouteTableDef()
 
@@ -24,6 +24,7 @@ async def count_tokens(request: web.Request) -> web.Response:
     """The length of the prompt that /v1/messages would make. It loads no weights."""
     services = request.app[SERVICES]
     exchange = await asyncio.to_thread(Messages, await read_with_images(request))
+    await model_for(request, exchange.request.model)
     resolved = services.resolver.apply(exchange.request)
     processor = await services.resolver.input_processor(exchange.request.model)
     chat = resolved.offered(resolved.prompts[0])

@@ -37,10 +37,8 @@ def require_admin(request: web.Request, action: str) -> None:
         raise Failure(FailureKind.FORBIDDEN, message)
 
 
-def check_may_use(request: web.Request, services: Services, model: str) -> None:
+def check_is_downloaded(request: web.Request, services: Services, model: str) -> None:
     """Refuse a plain key a model that the cluster lacks, since any use would download it."""
-    if request[CALLER].is_admin:
-        return
     registry, view = services.registry, services.view
     is_chosen = any(node.default_model == model for node in view.nodes.values())
     if model in registry.ids() or view.placements(model) or is_chosen:

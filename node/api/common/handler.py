@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
@@ -11,8 +12,9 @@ from inference.core.jobs import Job, JobResult
 from inference.core.outputs import Event, Usage
 from inference.core.spec import ModelKind, wrong_model_kind
 from node.api.common.body import Json
+from node.api.common.caller import CALLER, tenant_of
 from node.api.common.exchange import Exchange, without_broken_calls
-from node.api.common.http import SERVICES, read_json
+from node.api.common.http import SERVICES, model_for, read_json
 from node.api.common.image_urls import inline_images
 from node.api.common.metrics import ANSWERED, record_usage
 from node.api.common.progress import HANDLER_SCOPE, PROGRESS_SECONDS, client_of, progress_comment
@@ -36,8 +38,9 @@ async def answer(request: web.Request, exchange: Exchange) -> web.StreamResponse
 
 async def _events(request: web.Request, exchange: Exchange) -> AsyncGenerator[Event]:
     """The reply's events, from the ingress. Also records its usage, and applies `keep_seconds`."""
-    services = request.app[SERVICES]
-    reply = await services.ingress.open(exchange.request, client_of(request))
+    await model_for(request, exchange.request.model)
+    own = replace(exchange.request, tenant=tenant_of(request))
+    reply = await request.app[SERVICES].ingress.open(own, client_of(request))
     end_turn(request)
     exchange.model, exchange.prompt_tokens = reply.model, reply.prompt_tokens
     exchange.status, usage = reply.status, None
@@ -47,14 +50,19 @@ async def _events(request: web.Request, exchange: Exchange) -> AsyncGenerator[Ev
                 if isinstance(event, Usage):
                     record_usage(request, reply.model, usage := event)
                     request[ANSWERED] = exchange.is_streamed
-                    if exchange.keep_seconds is not None:
-                        loaded = await services.resolver.loaded_as(reply.model)
-                        await services.placer.set_idle_ttl(loaded, exchange.keep_seconds)
+                    await keep_loaded(request, reply.model, exchange.keep_seconds)
                 yield event
     finally:
         # A reply that was cut short has no Usage event, but its tokens still count.
         if not usage and (so_far := reply.usage()).completion_tokens:
             record_usage(request, reply.model, so_far)
+
+
+async def keep_loaded(request: web.Request, model: str, seconds: float | None) -> None:
+    """Set how long a model may stay idle. That affects everyone, so a plain key's is ignored."""
+    services = request.app[SERVICES]
+    if seconds is not None and request[CALLER].is_admin:
+        await services.placer.set_idle_ttl(await services.resolver.loaded_as(model), seconds)
 
 
 async def read_with_images(request: web.Request) -> Json:
@@ -71,10 +79,10 @@ async def job_runner(request: web.Request, name: str | None, kind: ModelKind) ->
     A model that is not of `kind` is refused before it is loaded.
     """
     services = request.app[SERVICES]
-    model = services.resolver.resolve(name)
+    model = await model_for(request, name)
     if (found := await services.registry.kind(model)) is not kind:
         raise wrong_model_kind(model, found)
     end_turn(request)
-    tracking = services.ingress.requests.track(model, client_of(request))
+    tracking = services.ingress.requests.track(model, client_of(request), tenant_of(request))
     tracked = request[HANDLER_SCOPE].enter_context(tracking)
     return model, partial(services.ingress.run_job, model, tracked)

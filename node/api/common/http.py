@@ -5,17 +5,20 @@ import asyncio
 from aiohttp import web
 
 from node.api.common.body import Json, parse_json
-from node.api.common.caller import check_may_use
+from node.api.common.caller import CALLER, check_is_downloaded
 from node.api.common.uploads import read_body
 from node.serving.services import Services
 
 SERVICES = web.AppKey("services", Services)
 
 
-def model_for(request: web.Request, name: str | None) -> str:
-    """The id of the model called `name`, if the request's key may use it."""
+async def model_for(request: web.Request, name: str | None) -> str:
+    """The id of the model called `name`, if the request's key may use it and any base of it."""
     services = request.app[SERVICES]
-    check_may_use(request, services, model := services.resolver.resolve(name))
+    model = services.resolver.resolve(name)
+    if not request[CALLER].is_admin:
+        check_is_downloaded(request, services, model)
+        check_is_downloaded(request, services, await services.resolver.loaded_as(name))
     return model
 
 

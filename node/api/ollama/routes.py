@@ -9,8 +9,9 @@ from aiohttp import web
 
 from inference.backend.base.model_kinds import kind_of
 from node.api.common.body import Json
-from node.api.common.handler import answer
-from node.api.common.http import SERVICES, read_json
+from node.api.common.caller import require_admin
+from node.api.common.handler import answer, keep_loaded
+from node.api.common.http import SERVICES, model_for, read_json
 from node.api.common.streaming import stream
 from node.api.ollama import models
 from node.api.ollama.body import ModelBody, OllamaEmbed, OllamaEmbedding
@@ -41,15 +42,15 @@ async def _generate(request: web.Request, dialect: type[Generation]) -> web.Stre
     if exchange.request.prompts:
         return await answer(request, exchange)
     services = request.app[SERVICES]
-    exchange.model = services.resolver.resolve(exchange.request.model)
+    exchange.model = await model_for(request, exchange.request.model)
     model = await services.resolver.loaded_as(exchange.model)
     if exchange.keep_seconds == 0:
+        require_admin(request, "unload a model")
         if not await services.placer.unload(model) and model not in services.registry.ids():
             raise services.registry.not_found(model)
         return web.json_response(exchange.final_object("unload"))
     await services.placer.pipeline(await services.resolver.checked_base(exchange.model))
-    if exchange.keep_seconds is not None:
-        await services.placer.set_idle_ttl(model, exchange.keep_seconds)
+    await keep_loaded(request, model, exchange.keep_seconds)
     return web.json_response(exchange.final_object("load"))
 
 
@@ -106,7 +107,7 @@ async def running(request: web.Request) -> web.Response:
 async def show(request: web.Request) -> web.Response:
     """A model's context length and capabilities."""
     name, services = ModelBody.parse(await read_json(request)).model, request.app[SERVICES]
-    model = services.resolver.resolve(name)
+    model = await model_for(request, name)
     base = await services.resolver.loaded_as(model)
     summary = await services.registry.summary(base)
     kind = kind_of(summary.config, summary.files, base)

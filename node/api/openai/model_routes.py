@@ -11,7 +11,7 @@ from inference.processing.input_processor import MAX_TOKENIZED
 from node.api.anthropic.models import is_anthropic_client, model_info, model_page
 from node.api.common.body import Body, Json
 from node.api.common.fields import MAX_MESSAGES
-from node.api.common.http import SERVICES, read_json
+from node.api.common.http import SERVICES, model_for, read_json
 from node.api.openai.chat import ChatMessage, TemplateBody
 from node.cluster.messages import Phase, PipelineStatus
 from node.models.states import NodeDisks
@@ -148,6 +148,7 @@ async def tokenize(request: web.Request) -> web.Response:
     body, resolver = TokenizeBody.parse(await read_json(request)), request.app[SERVICES].resolver
     if (body.prompt is None) == (body.messages is None):
         raise Failure(FailureKind.INVALID, "prompt: give either it or messages.", "prompt")
+    await model_for(request, body.model)
     processor = await resolver.input_processor(body.model)
     prompt = body.chat(body.messages) if body.messages else body.prompt or ""
     arguments = resolver.defaults(body.model).template_arguments
@@ -169,6 +170,7 @@ async def tokenize(request: web.Request) -> web.Response:
 async def detokenize(request: web.Request) -> web.Response:
     """The text of token ids."""
     body = DetokenizeBody.parse(await read_json(request))
+    await model_for(request, body.model)
     processor = await request.app[SERVICES].resolver.input_processor(body.model)
     processor.check_ids(body.tokens, "tokens")
     decoded = await asyncio.to_thread(processor.tokenizer.decode, body.tokens)

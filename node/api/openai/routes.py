@@ -23,8 +23,9 @@ from inference.core.jobs import (
 from inference.core.spec import ModelKind
 from inference.processing.speech_chunks import duration, split_sound, split_text
 from node.api.common.body import Json
-from node.api.common.handler import RunJob, answer, job_runner, read_with_images
-from node.api.common.http import SERVICES, read_json
+from node.api.common.caller import tenant_of
+from node.api.common.handler import RunJob, answer, job_runner, keep_loaded, read_with_images
+from node.api.common.http import read_json
 from node.api.common.uploads import collect, hold_input, read_form, take_turn
 from node.api.openai.audio import CONTENT_TYPES, Processing, Speech, Transcription
 from node.api.openai.chat import ChatCompletion
@@ -70,21 +71,25 @@ async def _read_responses_exchange(request: web.Request) -> Responses:
     """Parse the body, with the stored items that it refers to, from whichever nodes hold them."""
     data, responses = await read_with_images(request), request.app[RESPONSES]
     references = await asyncio.to_thread(References.parse, data)
-    history, referenced = list[str](), dict[str, str]()
+    history, referenced, tenant = list[str](), dict[str, str](), tenant_of(request)
     if previous := references.previous_response_id:
-        history = await collect(request, responses.find(Lookup("conversation", (previous,))))
+        history = await collect(
+            request, responses.find(Lookup("conversation", (previous,), tenant))
+        )
     for _, same_node in groupby(references.item_ids, node_of):
-        lookup = Lookup("items", tuple(same_node))
+        lookup = Lookup("items", tuple(same_node), tenant)
         items = await collect(request, responses.find(lookup))
         referenced.update(zip(lookup.ids, items, strict=True))
     agent = " ".join(request.headers.get(name, "") for name in ("User-Agent", "Originator"))
-    return await asyncio.to_thread(Responses, data, responses.store, agent, history, referenced)
+    return await asyncio.to_thread(
+        Responses, data, responses.store, agent, history, referenced, tenant
+    )
 
 
 @routes.get("/v1/responses/{id}")
 async def show_response(request: web.Request) -> web.Response:
     """A response that any node has stored."""
-    lookup = Lookup("get", (request.match_info["id"],))
+    lookup = Lookup("get", (request.match_info["id"],), tenant_of(request))
     return web.json_response(text=await single_reply(request.app[RESPONSES].find(lookup)))
 
 
@@ -92,7 +97,7 @@ async def show_response(request: web.Request) -> web.Response:
 async def delete_response(request: web.Request) -> web.Response:
     """Forget a stored response."""
     name = request.match_info["id"]
-    await single_reply(request.app[RESPONSES].find(Lookup("delete", (name,))))
+    await single_reply(request.app[RESPONSES].find(Lookup("delete", (name,), tenant_of(request))))
     return web.json_response({"id": name, "object": "response", "deleted": True})
 
 
@@ -111,8 +116,7 @@ async def embed(
     result = await in_batches(
         body.input, lambda batch: run_job(Embed(batch, body.dimensions)), truncate=body.truncate
     )
-    if keep_seconds is not None:
-        await request.app[SERVICES].placer.set_idle_ttl(model, keep_seconds)
+    await keep_loaded(request, model, keep_seconds)
     return await _retrieval_response(body, model, result)
 
 

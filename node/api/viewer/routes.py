@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 
-from node.api.admin.cluster import describe_cluster
+from node.api.admin.cluster import cluster_as_seen_by
+from node.api.common.body import Json
+from node.api.common.caller import API_KEYS, CALLER
 from node.api.common.http import SERVICES
 from node.cluster.view import ClusterView
 
@@ -57,18 +61,22 @@ async def cluster_events(request: web.Request) -> web.StreamResponse:
     """The JSON of /v1/cluster as server-sent events: on each change, and at least every 5 s."""
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
     response = web.StreamResponse(headers=headers)
+    view, keys, caller = request.app[SERVICES].view, request.app[API_KEYS], request[CALLER]
+    describe = partial(cluster_as_seen_by, caller, view, keys)
     with suppress(ConnectionError):  # The client has hung up.
         await response.prepare(request)
-        while True:
-            await _push_and_wait(request.app[SERVICES].view, response)
+        while not keys.is_revoked(caller.tenant):
+            await _push_and_wait(view, describe, response)
     return response
 
 
-async def _push_and_wait(view: ClusterView, response: web.StreamResponse) -> None:
+async def _push_and_wait(
+    view: ClusterView, describe: Callable[[], Json], response: web.StreamResponse
+) -> None:
     """Send the cluster's state, and return when it is time to send the next."""
-    sent = describe_cluster(view)
+    sent = describe()
     await response.write(f"data: {json.dumps(sent)}\n\n".encode())
     with suppress(TimeoutError):
         async with asyncio.timeout(MAX_GAP_SECONDS):
             await asyncio.sleep(MIN_GAP_SECONDS)
-            await view.until(lambda: describe_cluster(view) != sent)
+            await view.until(lambda: describe() != sent)
