@@ -185,10 +185,13 @@ def _run(config: Config) -> None:
     import ctypes
     import platform
     import traceback
+    from importlib import metadata
 
     from node.base.log_file import STDERR, STDOUT
 
-    if platform.libc_ver()[0] == "glibc":  # glibc cannot fully release a per-thread arena.
+    # glibc cannot fully release a per-thread arena. CUDA keeps no tensors there, and its threads
+    # would wait for the one arena's lock, which costs a tenth or more of the decoding speed.
+    if platform.libc_ver()[0] == "glibc" and not any(metadata.distributions(name="mlx-cuda-13")):
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     log_file = _set_up_logging(config)
