@@ -11,6 +11,7 @@ from scripts.dev.checkpoints import NEVER_END
 from tests.e2e.api.test_viewer_panels import cluster_of
 from tests.e2e.models.test_store import start_with_own_homes
 from tests.support.browser import Tab, expect, launch
+from tests.support.commands import command
 from tests.support.hub import Hub
 from tests.support.nodes import Nodes, send
 
@@ -88,7 +89,10 @@ def test_a_models_settings_are_edited_beside_someone_else(tab, duo):
     change(duo[1], {"models": {"tiny": {"top_p": 0.9}}})  # No conflict: it is another value.
     save(tab)
     assert stored() == {
-        **{"temperature": 0.5, "top_p": 0.9, "ttl": 600, "pin": False},
+        "temperature": 0.5,
+        "top_p": 0.9,
+        "ttl": 600,
+        "pin": False,
         "template_arguments": {"note": MARKUP},
         "profiles": {"terse": {"max_tokens": 4}},
     }
@@ -132,6 +136,30 @@ def test_aliases_are_edited_and_stay_text(tab, duo):
     tab.button("Close").click()
     expect(page.locator("[data-model=tiny]")).to_contain_text(f"Also called {MARKUP}")
     expect(page.locator(":is(main, dialog) img")).to_have_count(0)
+
+
+def test_a_plain_key_is_told_what_it_may_not_do_and_takes_its_chat_with_it(tab, duo, tmp_path):
+    page, refusal = tab.page, "The key 'guest' may only generate and list."
+    key = command("key", "add", "guest", "--url", duo[0].url, home=tmp_path).stdout.strip()
+    page.evaluate("key => localStorage.setItem('ringlet.v1.key', key)", key)
+    page.goto(duo[0].url)
+    tab.button("Settings of tiny").click()
+    expect(page.locator("#editor-error")).to_contain_text(refusal)
+    expect(tab.button("Save")).to_be_hidden()
+    tab.button("Close").click()
+    tab.button("Load tiny").click()
+    expect(page.locator("[data-model=tiny] .answer")).to_contain_text(refusal)
+    page.get_by_label("Words to search for").fill("far")
+    tab.button("Search").click()
+    expect(page.locator("#search-error")).to_contain_text(refusal)
+
+    page.get_by_label("Model to chat with").select_option("tiny")
+    tab.add_chat_fields(max_tokens=2, **NEVER_END)
+    tab.send_message("Private")
+    expect(page.locator(".stats")).to_contain_text("2 tokens")
+    tab.button("Forget key").click()
+    expect(page.locator(".welcome")).to_contain_text("Ask anything")
+    assert "Private" not in page.evaluate("JSON.stringify(localStorage)")
 
 
 def test_a_chat_survives_a_reload_even_in_mid_reply(tab, duo):

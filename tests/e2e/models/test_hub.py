@@ -200,3 +200,35 @@ def test_a_folder_added_a_moment_ago_loads_through_any_node(duo, tiny):
     for number, node in enumerate(duo):
         shutil.copytree(tiny, duo[0].models / f"fresh{number}")
         assert node.ask("/v1/cluster/load", {"model": f"Fresh{number}"})["state"] == "ready"
+
+
+def test_a_killed_leader_and_a_node_that_was_away_catch_up(nodes, hub, tiny, tmp_path, monkeypatch):
+    def restart(*running):
+        for node in running:
+            node.process.kill()
+            node.process.wait()
+        return start_with_own_homes(nodes, hub, 1)[0]
+
+    model, update = "org/late", {"model": "org/late", "update": True}
+    old = hub.repos[model] = sharded(tmp_path / "old", tiny)
+    first, second = start_with_own_homes(nodes, hub, 2)
+    for node in (first, second):
+        node.ask(PULL, {"model": model})
+    before = complete(first, model)
+    new = hub.repos[model] = sharded(tmp_path / "new", tiny, negated=[1, 2])
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        wait = (429, {"Retry-After": 600})
+        patch.setattr(hub, "inject_fault", lambda _, n, at: n == SHARDS[2] and at > 8 and wait)
+        pool.submit(send, first, PULL, update)
+        wait_for(lambda: any(n["transfers"] for n in cluster(second)["nodes"]), "the fetch")
+        first = restart(first, second)
+    assert complete(first, model) == before and is_whole_copy(first, model, old)
+
+    assert first.ask(PULL, update)["commit"] == commit_of(new)
+    after, sent = complete(first, model), hub.bytes_sent(model)
+    first.stop()
+    first, second = start_with_own_homes(nodes, hub, 2)
+    assert complete(second, model) == after != before and is_whole_copy(second, model, old)
+    first.ask(PULL, update)
+    wait_for(lambda: commits(second, model) == [commit_of(new)], "the old revision to go")
+    assert is_whole_copy(second, model, new) and hub.bytes_sent(model) == sent
