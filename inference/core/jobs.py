@@ -67,7 +67,17 @@ class ProcessAudio:
     kind: Literal["audio"] = "audio"
 
 
-Job = Embed | Rerank | Transcribe | Speak | ProcessAudio  # `kind` is the ModelKind that can do it.
+@dataclass(frozen=True)
+class Converse:
+    """Reply to speech, with speech and its text."""
+
+    sound: Sound
+    instructions: str | None = None
+    kind: Literal["dialogue"] = "dialogue"
+
+
+# A job's `kind` is the ModelKind that can do it.
+Job = Embed | Rerank | Transcribe | Speak | ProcessAudio | Converse
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,7 @@ class JobResult:
     segments: tuple[Segment, ...] = ()
     language: str | None = None
     sound: Sound | None = None
+    text: str = ""  # Of a spoken reply.
     seconds: float = 0.0  # Spent computing, without any wait.
 
 

@@ -21,7 +21,8 @@ class ModelKind(StrEnum):
     RERANK = "rerank"
     TRANSCRIPTION = "transcription"
     SPEECH = "speech"
-    AUDIO = "audio"  # Speech in, speech out.
+    AUDIO = "audio"  # Speech in, the same speech out, as from a denoiser.
+    DIALOGUE = "dialogue"  # Speech in, a spoken reply out.
 
     @property
     def generates(self) -> bool:
@@ -37,6 +38,7 @@ _PURPOSES = {
     ModelKind.TRANSCRIPTION: "transcribes speech. Use it at /v1/audio/transcriptions",
     ModelKind.SPEECH: "speaks text. Use it at /v1/audio/speech",
     ModelKind.AUDIO: "processes speech. Use it at /v1/audio/process",
+    ModelKind.DIALOGUE: "replies to speech. Use it at /v1/audio/dialogue",
 }
 
 

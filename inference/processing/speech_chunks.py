@@ -11,6 +11,12 @@ from inference.core.jobs import Sound
 CHUNK_SECONDS = 30  # Whisper's window.
 SEARCH_SECONDS = 10  # The end of a chunk, which is searched for its quietest moment.
 CHUNK_CHARACTERS = 300
+MIN_CHUNK_CHARACTERS = 12  # Models speak a lone word badly, so it joins the next sentence.
+
+_SENTENCE_END = re.compile(
+    r"(?<=[.!?])\s+|(?<=[.!?][\"')\u201d])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n"
+)
+_ABBREVIATION = re.compile(r"\b(Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e|[A-Z])\.$")
 
 
 def duration(sound: Sound) -> float:
@@ -31,12 +37,16 @@ def split_sound(sound: Sound) -> Iterator[Sound]:
 
 
 def split_text(text: str) -> list[str]:
-    """Chunks of at most CHUNK_CHARACTERS, made of whole sentences where those fit."""
+    """The sentences, each cut between words if it is over CHUNK_CHARACTERS."""
     chunks: list[str] = []
-    for sentence in re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", text):
+    for sentence in _SENTENCE_END.split(text):
         for part in textwrap.wrap(sentence, CHUNK_CHARACTERS):
-            if chunks and len(chunks[-1]) + len(part) < CHUNK_CHARACTERS:
+            if chunks and _runs_on(chunks[-1]) and len(chunks[-1] + part) < CHUNK_CHARACTERS:
                 chunks[-1] += f" {part}"
             else:
                 chunks.append(part)
-    return chunks
+    return chunks or [text]
+
+
+def _runs_on(chunk: str) -> bool:
+    return len(chunk) < MIN_CHUNK_CHARACTERS or bool(_ABBREVIATION.search(chunk))

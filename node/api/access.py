@@ -27,7 +27,7 @@ PLAIN_ROUTES = {
         *("/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize"),
         *("/v1/embeddings", "/v1/rerank", "/v2/rerank"),
         *("/v1/audio/transcriptions", "/v1/audio/translations"),
-        *("/v1/audio/speech", "/v1/audio/process"),
+        *("/v1/audio/speech", "/v1/audio/process", "/v1/audio/dialogue"),
         *("/api/chat", "/api/generate", "/api/embed", "/api/embeddings", "/api/show"),
     },
     "DELETE": {"/v1/responses/{id}"},

@@ -16,7 +16,7 @@ from pydantic.json_schema import models_json_schema
 from node.api.anthropic import body as anthropic
 from node.api.common.body import Body, Json
 from node.api.ollama import body as ollama
-from node.api.openai.audio import Processing, Transcription
+from node.api.openai.audio import Dialogue, Processing, Transcription
 from node.api.openai.chat import ChatBody
 from node.api.openai.completions import TextBody
 from node.api.openai.responses_body import ResponseBody
@@ -78,7 +78,7 @@ def _body_of(handler: Callable[..., Any]) -> type[Body] | None:
 
 def _content(body: type[Body], schema: Json) -> Json:
     """An operation's request content: JSON, or for audio uploads a form with a file."""
-    if body not in (Transcription, Processing):
+    if body not in (Transcription, Processing, Dialogue):
         return {"application/json": {"schema": schema}}
     file = {"properties": {"file": {"type": "string", "format": "binary"}}, "required": ["file"]}
     return {"multipart/form-data": {"schema": schema | file}}

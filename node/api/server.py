@@ -33,6 +33,7 @@ from node.api.common.uploads import (
 )
 from node.api.errors import errors_as_json
 from node.api.ollama import routes as ollama
+from node.api.openai import audio_routes as openai_audio
 from node.api.openai import model_routes as openai_models
 from node.api.openai import routes as openai
 from node.api.viewer import routes as viewer
@@ -46,6 +47,7 @@ log = logging.getLogger(__name__)
 # Every route that a node serves is in one of these.
 ROUTE_TABLES = (
     openai.routes,
+    openai_audio.routes,
     openai_models.routes,
     anthropic.routes,
     ollama.routes,

@@ -192,6 +192,38 @@ def write_tts_model(folder: Path) -> Path:
     return folder
 
 
+def write_dialogue_model(folder: Path) -> Path:
+    """Write an LFM2-Audio model. As in the published one, its config names no model type."""
+    from mlx_audio.sts.models import lfm_audio
+    from mlx_audio.sts.models.lfm_audio import detokenizer
+    from mlx_audio.sts.models.lfm_audio.model import IM_END_TOKEN
+
+    backbone = TEXT | {"model_type": "lfm2", "num_hidden_layers": 2, "norm_eps": 1e-5}
+    backbone |= {"max_position_embeddings": 512, "layer_types": ["conv", "full_attention"]}
+    backbone |= {"conv_bias": False, "conv_L_cache": 3, "block_dim": 64, "block_ff_dim": 128}
+    backbone |= {"block_multiple_of": 8, "block_ffn_dim_multiplier": 1.0}
+    backbone |= {"block_auto_adjust_ff_dim": False}
+    config: Config = {
+        "lfm": backbone,
+        "encoder": {"n_layers": 1, "d_model": 32, "n_heads": 2, "subsampling_conv_channels": 8},
+        "depthformer": {"layers": 1, "dim": 16, "num_heads": 2, "num_kv_heads": 1},
+        "adapter_hidden_dims": [32],
+        "interleaved_n_text": 2,
+        "interleaved_n_audio": 4,
+    }
+    mx.random.seed(0)
+    model = lfm_audio.Model(lfm_audio.ModelConfig.from_dict(config))
+    # A text token predicts itself, and an audio frame the end of the turn, so the reply is short.
+    model.lfm.embed_tokens.weight[:94] *= 100  # The printable characters.
+    model.audio_embedding.embedding.weight += model.lfm.embed_tokens.weight[IM_END_TOKEN]
+    save(folder, model, config)
+    codec = TEXT | {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+    decoder = detokenizer.LFM2AudioDetokenizer(detokenizer.DetokenizerConfig.from_dict(codec))
+    save(folder / "audio_detokenizer", decoder, codec)
+    write_tokenizer_with(folder, [])
+    return folder
+
+
 def save(folder: Path, model: Any, config: Config) -> None:
     """Write the config, and the model's weights with noise added."""
     mx.random.seed(0)

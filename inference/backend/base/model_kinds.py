@@ -3,7 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
-from inference.backend.compat.families import audio_family, is_in_mlx_vlm
+from inference.backend.compat.families import (
+    DIALOGUE_ARCHITECTURES,
+    audio_family,
+    audio_model_type,
+    is_in_mlx_vlm,
+)
 from inference.core.spec import ModelKind
 
 _AUDIO = {"stt": ModelKind.TRANSCRIPTION, "tts": ModelKind.SPEECH, "sts": ModelKind.AUDIO}
@@ -23,6 +28,8 @@ def kind_of(config: dict[str, Any], file_names: Collection[str], name: str = "")
     model_type = str(config.get("model_type", "")).lower()
     architectures = " ".join(map(str, config.get("architectures") or ()))
     name = name.rpartition("/")[2].lower()
+    if audio_model_type(config) in DIALOGUE_ARCHITECTURES:
+        return ModelKind.DIALOGUE
     if audio := _AUDIO.get(audio_family(config) or ""):
         return audio
     if "ForSequenceClassification" in architectures or "rerank" in name:

@@ -10,6 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from inference.backend.compat.families import audio_model_type
+
 
 def audio_format(data: bytes) -> str | None:
     """The name of a file's format, such as "wav" or "m4a", as `audio_io.read` would detect it."""
@@ -21,18 +23,22 @@ def audio_format(data: bytes) -> str | None:
 
 def load_audio_model(family: str, path: Path) -> Any:
     """Loads a model by its config alone. mlx-audio would also guess from the folder's name."""
-    return import_module(f"mlx_audio.{family}.utils").load_model(path, model_name_parts=[])
+    from mlx_audio.registry import model_type_from_config
+    from mlx_audio.utils import base_load_model, load_config
+
+    utils, config = import_module(f"mlx_audio.{family}.utils"), load_config(path)
+    if model_type_from_config(config):
+        return utils.load_model(path, model_name_parts=[])
+    options = {"model_type": audio_model_type(config), "strict": family == "tts"}
+    return base_load_model(path, family, utils.MODEL_REMAPPING, model_name_parts=[], **options)
 
 
 def import_audio_architecture(family: str, config: dict[str, Any]) -> Any:
-    """The module that runs `config`, or None if that names no model type. Raises if none does."""
-    from mlx_audio.registry import model_type_from_config
+    """The module that runs `config`. Raises if none does."""
     from mlx_audio.utils import get_model_class
 
-    if not (model_type := model_type_from_config(config)):
-        return None
     remapping = import_module(f"mlx_audio.{family}.utils").MODEL_REMAPPING
-    return get_model_class(model_type, [], family, remapping)[0]
+    return get_model_class(audio_model_type(config), [], family, remapping)[0]
 
 
 def enhance_method(model: Any) -> Callable[..., Any]:
@@ -40,8 +46,14 @@ def enhance_method(model: Any) -> Callable[..., Any]:
     methods = (getattr(model, name, None) for name in ("enhance_array", "enhance"))
     enhance: Callable[..., Any] | None = next(filter(None, methods), None)
     if not enhance:
-        raise ValueError("of speech-to-speech models, only those that enhance are served")
+        raise ValueError("ringlet serves no source separation, and not Moshi")
     return enhance
+
+
+def voice_options(model: Any, voice: str | None) -> dict[str, str]:
+    """Options for `generate` that follow from a voice. Kokoro's first letter is its language."""
+    is_kokoro = ".kokoro." in type(model).__module__
+    return {"lang_code": voice[0]} if is_kokoro and voice and voice[0] in "abefhijpz" else {}
 
 
 def is_whisper(model: Any) -> bool:

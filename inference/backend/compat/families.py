@@ -14,17 +14,32 @@ from mlx_audio import registry
 
 # mlx-audio also claims these model types, but they are far more often language models.
 _ALSO_TEXT = frozenset({"glm", "mimo", "llama", "qwen3"})
-# Config keys that identify the speech processors whose configs name no model type.
-_PROCESSOR_KEYS = ({"nb_erb", "nb_df"}, {"win_len", "win_inc", "num_mels"})
+# Config keys that identify the audio models whose published configs name no model type.
+_AUDIO_KEYS = {
+    "deepfilternet": {"nb_erb", "nb_df"},
+    "mossformer2_se": {"win_len", "win_inc", "num_mels"},
+    "kokoro": {"istftnet", "plbert"},
+    "lfm_audio": {"lfm", "depthformer"},
+}
+# The speech-to-speech architectures that reply to speech, by their model types.
+DIALOGUE_ARCHITECTURES = {
+    name: name
+    for name in ("lfm_audio", "lfm3_audio", "mimo_audio", "ming_v3_audio", "nemotron_voicechat")
+} | {"lfm2_audio": "lfm_audio", "bailing_moe_v3_audio": "ming_v3_audio"}
 _MENTIONS_MODEL_ARGS = re.compile(rb"\bModelArgs\b")
+
+
+def audio_model_type(config: dict[str, Any]) -> str:
+    """The model type that mlx-audio knows the config by, or "" if there is no telling."""
+    by_keys = (name for name, keys in _AUDIO_KEYS.items() if keys <= config.keys())
+    return str(registry.model_type_from_config(config) or next(by_keys, ""))
 
 
 def audio_family(config: dict[str, Any]) -> str | None:
     """mlx-audio's name for the model's job, such as "stt", "tts" or "sts"."""
-    model_type = registry.model_type_from_config(config)
-    if not model_type:
-        return "sts" if any(keys <= config.keys() for keys in _PROCESSOR_KEYS) else None
-    family: str | None = registry.classify_model(str(model_type))
+    if not (model_type := audio_model_type(config)):
+        return None
+    family: str | None = registry.classify_model(model_type)
     return None if model_type in _ALSO_TEXT else family
 
 

@@ -23,8 +23,14 @@ _LOADERS = {
     ModelKind.TRANSCRIPTION: ("speech", "Transcriber"),
     ModelKind.SPEECH: ("speech", "SpeechSynthesizer"),
     ModelKind.AUDIO: ("speech", "SpeechEnhancer"),
+    ModelKind.DIALOGUE: ("speech", "DialogueModel"),
 }
-_AUDIO_FAMILIES = {ModelKind.TRANSCRIPTION: "stt", ModelKind.SPEECH: "tts", ModelKind.AUDIO: "sts"}
+_AUDIO_FAMILIES = {
+    ModelKind.TRANSCRIPTION: "stt",
+    ModelKind.SPEECH: "tts",
+    ModelKind.AUDIO: "sts",
+    ModelKind.DIALOGUE: "sts",
+}
 
 
 class _TaskRunner:
@@ -60,8 +66,8 @@ def check_task_model(
 ) -> None:
     """Raises the Failure that loading would, as far as file headers tell. Reads no weights."""
     with as_load_failure():
-        if family := _AUDIO_FAMILIES.get(kind):
-            _check_audio(path, family)
+        if kind in _AUDIO_FAMILIES:
+            _check_audio(path, kind)
         else:
             _build(path, kind, dtype, trust_remote_code)
 
@@ -73,8 +79,8 @@ def _build(path: Path, kind: ModelKind, dtype: Dtype | None, trust_remote_code: 
     return build(path, dtype, trust_remote_code)
 
 
-def _check_audio(path: Path, family: str) -> None:
+def _check_audio(path: Path, kind: ModelKind) -> None:
     """Checks only that the model's code imports: building it reads weights, and may download."""
-    module = import_audio_architecture(family, read_json(path / "config.json"))
-    if module and family == "sts":  # There is no module for an enhancer known only by its keys.
+    module = import_audio_architecture(_AUDIO_FAMILIES[kind], read_json(path / "config.json"))
+    if kind is ModelKind.AUDIO:
         enhance_method(getattr(module, "Model", None))

@@ -11,18 +11,21 @@ from typing import Any
 import mlx.core as mx
 
 from inference.backend.base.arrays import as_numpy
-from inference.backend.base.folders import cast
+from inference.backend.base.folders import cast, read_json
 from inference.backend.base.turns import load_weights, yield_between_blocks
 from inference.backend.compat.audio_models import (
     enhance_method,
     is_whisper,
     load_audio_model,
     run_whisper_in_float32,
+    voice_options,
     whisper_languages,
 )
+from inference.backend.compat.dialogue_models import INPUT_RATE, dialogue_method
+from inference.backend.compat.families import DIALOGUE_ARCHITECTURES, audio_model_type
 from inference.backend.multimodal.audio_files import resampled
 from inference.core.failures import Failure, FailureKind
-from inference.core.jobs import JobResult, ProcessAudio, Segment, Sound, Speak, Transcribe
+from inference.core.jobs import Converse, JobResult, ProcessAudio, Segment, Sound, Speak, Transcribe
 from inference.core.spec import Dtype
 
 
@@ -75,7 +78,8 @@ class SpeechSynthesizer:
         yield_between_blocks(self._model)
 
     def __call__(self, job: Speak) -> JobResult:
-        accepted, options = _generate_parameters(self._model), dict[str, Any]()
+        accepted = _generate_parameters(self._model)
+        options: dict[str, Any] = voice_options(self._model, job.voice)
         for field, name, value in (
             ("voice", "voice", job.voice),
             ("speed", "speed", job.speed != 1 and job.speed),
@@ -92,6 +96,9 @@ class SpeechSynthesizer:
             ]
         except (ValueError, FileNotFoundError) as error:  # Mostly a voice that it does not have.
             raise Failure(FailureKind.INVALID, f"The model cannot say this: {error}") from error
+        except ImportError as error:  # Kokoro imports its text front end only when it speaks.
+            message = f"The model needs a Python package that is not installed: {error}"
+            raise Failure(FailureKind.MODEL_UNUSABLE, message, "model") from error
         return JobResult(sound=Sound(b"".join(parts), self._model.sample_rate))
 
 
@@ -108,6 +115,23 @@ class SpeechEnhancer:
         return JobResult(
             sound=Sound(_float32_bytes(self._enhance(resampled(job.sound, rate))), rate)
         )
+
+
+class DialogueModel:
+    """Answers a Converse job with a spoken reply and its text. It keeps no history."""
+
+    def __init__(self, path: Path, dtype: Dtype | None, trust_remote_code: bool) -> None:
+        model = load_audio_model("sts", path)
+        if dtype == "float32":  # LFM2-Audio loads as float16, which a CPU lacks.
+            load_weights(cast(model, dtype))
+        yield_between_blocks(model)
+        architecture = DIALOGUE_ARCHITECTURES[audio_model_type(read_json(path / "config.json"))]
+        self._ask = dialogue_method(architecture, model, path)
+
+    def __call__(self, job: Converse) -> JobResult:
+        text, audio, rate = self._ask(mx.array(resampled(job.sound, INPUT_RATE)), job.instructions)
+        samples = b"" if audio is None else _float32_bytes(audio)
+        return JobResult(sound=Sound(samples, rate), text=text.strip())
 
 
 def _generate_parameters(model: Any) -> set[str]:

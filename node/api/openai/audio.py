@@ -11,14 +11,18 @@ from pydantic import Field, field_validator
 from inference.core.jobs import Segment
 from node.api.common.body import Body
 
-SoundFormat = Literal["mp3", "opus", "flac", "wav", "pcm"]
-CONTENT_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
+SoundFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
+_CONTENT_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
 
 # OpenAI's clients must name one of these voices. Each stands for the model's default voice.
 _OPENAI_VOICES = frozenset(
     {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage"}
     | {"shimmer", "verse"}
 )
+
+
+def content_type_of(file_format: str) -> str:
+    return _CONTENT_TYPES.get(file_format, f"audio/{file_format}")
 
 
 class Speech(Body):
@@ -31,7 +35,8 @@ class Speech(Body):
     speed: float = Field(1.0, ge=0.25, le=4)
     instructions: str | None = Field(None, max_length=4096)
     response_format: SoundFormat = "mp3"
-    stream_format: Literal["audio"] = "audio"
+    stream_format: Literal["audio", "sse"] = "audio"
+    stream: bool = True  # If false, the file comes whole, and a WAV's header has its length.
 
     @field_validator("voice")
     @classmethod
@@ -44,6 +49,14 @@ class Processing(Body):
 
     model: str | None = None
     response_format: SoundFormat = "wav"
+
+
+class Dialogue(Body):
+    """The form fields that go with an audio file to reply to."""
+
+    model: str | None = None
+    instructions: str | None = Field(None, max_length=4096)
+    response_format: SoundFormat | Literal["json"] = "wav"
 
 
 class Transcription(Body):

@@ -1,5 +1,6 @@
 """Models of every kind, through two nodes."""
 
+import base64
 import io
 import json
 import shutil
@@ -21,6 +22,7 @@ from inference.core.request import UNREAD_NOTES
 from node.base.process import wait_for
 from scripts.dev import media_checkpoints as write
 from scripts.dev.checkpoints import NEVER_END
+from tests.support.clips import audio_part, sound_file, video_file, video_part
 from tests.support.images import image_part, noise
 from tests.support.models import BASE
 from tests.support.nodes import Nodes, cluster, holders, sdk, send
@@ -41,6 +43,8 @@ def models(tmp_path_factory, on_mlx, make_model):
     on_mlx(write.write_vision, root / "vision", "gemma3")
     on_mlx(write.write_tts_model, root / "speaker")
     on_mlx(write.write_enhancer, root / "enhancer")
+    on_mlx(write.write_dialogue_model, root / "talker")
+    on_mlx(write.write_vision, root / "omni", "gemma4")
     on_mlx(write.write_stt_model, root / "listener")
     # This architecture's processor trusts a folder's code, whatever it is told.
     config = shutil.copytree(root / "vision", root / "trusting") / "config.json"
@@ -169,6 +173,8 @@ def test_a_cross_encoders_scores_do_not_depend_on_the_batch(two):
         ("embeddings", {"model": "raw", "input": "a", "dimensions": 65}, "has 64"),
         ("audio/speech", {"model": "speaker", "input": "a", "voice": "../x.pt"}, "voice"),
         ("audio/speech", {**AS_WAV, "input": "a", "speed": 2}, "speed"),
+        ("audio/speech", {"model": "talker", "input": "a"}, "Use it at /v1/audio/dialogue"),
+        ("audio/speech", {**AS_WAV, "input": "A first sentence. " * 2, "speed": 2}, "speed"),
         ("audio/transcriptions", {"model": "listener"}, "multipart"),
     ],
 )
@@ -188,6 +194,32 @@ def test_a_split_model_takes_images_at_any_node(two):
     assert len(holders(two[0], "vision")) == 2
     assert logprobs_for(two[1], image_part(noise(0))) == pytest.approx(first, abs=1e-5)
     assert logprobs_for(two[0], image_part(noise(1))) != pytest.approx(first, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_split_model_takes_video_and_audio_at_any_node(two):
+    def reply(node, video, sound):
+        parts = [video_part(video_file(video)), audio_part(sound_file(sound)), "What is this?" * 9]
+        options = {"max_tokens": 3, "temperature": 0, "logprobs": True, **NEVER_END}
+        answer = sdk(node).chat.completions.create(
+            model="omni", messages=[{"role": "user", "content": parts}], **options
+        )
+        logprobs = [token.logprob for token in answer.choices[0].logprobs.content]
+        return pytest.approx(logprobs, abs=1e-5), answer.usage.prompt_tokens_details.cached_tokens
+
+    first, _ = reply(two[0], 0, 0)
+    assert len(holders(two[0], "omni")) == 2
+    again, cached = reply(two[1], 0, 0)
+    assert again.expected == first and cached > 300
+    for video, sound in [(1, 0), (0, 1)]:
+        other, fewer = reply(two[0], video, sound)
+        assert other.expected != first and fewer < cached
+
+
+def test_a_model_says_what_media_it_takes(two):
+    messages = [{"role": "user", "content": [audio_part(sound_file(0))]}]
+    reason = refusal(two[0], "/v1/chat/completions", model="vision", messages=messages)
+    assert "takes no audio. It takes: text, images." in reason
 
 
 @pytest.mark.parametrize("bad", [noise(1)[:300], b"<svg/>" * 9], ids=["damaged", "no picture"])
@@ -261,6 +293,31 @@ def test_speech_is_synthesised_and_processed(two):
     cleaned, new_rate = samples_of(processed)
     assert len(cleaned) / new_rate == pytest.approx(len(samples) / rate, abs=0.01)
     assert cleaned.std() > 0
+
+
+def test_speech_is_streamed_as_bytes_or_as_events(two):
+    create = partial(sdk(two[1]).audio.speech.create, voice="alloy", input="Hello to you all. " * 2)
+    whole = create(**AS_WAV, extra_body={"stream": False})
+    streamed = create(**AS_WAV)
+    assert "content-length" in whole.response.headers.keys() - streamed.response.headers.keys()
+    assert len(samples_of(streamed.content)[0]) == len(samples_of(whole.content)[0])
+    frames = create(**AS_WAV, stream_format="sse").text.split("\n\n")
+    *deltas, done = (json.loads(each[5:]) for each in frames if each.startswith("data:"))
+    assert len(deltas) == 2 and done["type"] == "speech.audio.done"
+    assert sum(len(base64.b64decode(each["audio"])) for each in deltas) == len(whole.content)
+
+
+@pytest.mark.slow
+def test_a_dialogue_model_replies_with_speech_and_its_text(two):
+    reply = sdk(two[1]).post(
+        "/audio/dialogue",
+        cast_to=object,
+        body={"model": "talker", "response_format": "json", "instructions": "Be brief."},
+        files={"file": ("a.wav", sound_file(0))},
+        options={"headers": {"Content-Type": "multipart/form-data"}},
+    )
+    samples, rate = samples_of(base64.b64decode(reply["audio"]))
+    assert reply["text"] and rate == 24_000 and samples.std() > 0
 
 
 def test_speech_is_transcribed(two):

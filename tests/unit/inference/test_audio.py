@@ -58,6 +58,17 @@ def test_a_long_text_is_cut_at_sentences():
 
 
 @pytest.mark.parametrize(
+    "sentences",
+    [
+        ["This is the first.", "Is this the second?", "Yes."],
+        ["Hi. I met Dr. Jones at 3.30 today.", 'She said "Come in."', "So I went in."],
+    ],
+)
+def test_each_sentence_is_spoken_apart(sentences):
+    assert split_text(" ".join(sentences)) == sentences
+
+
+@pytest.mark.parametrize(
     ("name", "expected"),
     [
         ("text", "a <b>\n"),

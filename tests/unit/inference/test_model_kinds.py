@@ -26,6 +26,9 @@ CLASSIFIER = {"model_type": "bert", "architectures": ["BertForSequenceClassifica
         ({"model_type": "whisper"}, ["preprocessor_config.json"], "", "transcription"),
         ({"model_type": "qwen3_tts"}, [], "", "speech"),
         ({"nb_erb": 32, "nb_df": 96}, [], "", "audio"),
+        ({"istftnet": {}, "plbert": {}}, [], "", "speech"),
+        ({"lfm": {}, "depthformer": {}}, [], "", "dialogue"),
+        ({"model_type": "qwen2", "architectures": ["MiMoAudioModel"]}, [], "", "dialogue"),
         ({}, [], "", "text"),
     ],
 )

@@ -4,7 +4,11 @@ import inspect
 from functools import partial
 from importlib import import_module
 
+import pytest
+
 from inference.backend.compat import audio_models
+from inference.backend.compat.dialogue_models import generate_options
+from inference.backend.compat.families import DIALOGUE_ARCHITECTURES
 from scripts.dev.media_checkpoints import write_stt_model
 from tests.integration.inference.compat.assumptions import assuming
 
@@ -37,3 +41,14 @@ def test_whisper_is_recognised_and_can_run_in_float32(on_mlx):
         assert "astype(self.dtype)" in inspect.getsource(whisper.Model)
         decoding = on_mlx(import_module, "mlx_audio.stt.models.whisper.decoding")
         assert "fp16" in inspect.signature(decoding.DecodingOptions).parameters
+
+
+@pytest.mark.parametrize("name", sorted({*DIALOGUE_ARCHITECTURES.values()} - {"lfm_audio"}))
+def test_a_dialogue_model_takes_the_options_that_it_is_given(on_mlx, name):
+    module = on_mlx(audio_models.import_audio_architecture, "sts", {"model_type": name})
+    options, generate = generate_options(name, "Be brief."), module.Model.generate
+    if name == "nemotron_voicechat":  # It passes them on.
+        generate = import_module(f"{module.__name__}.session").VoiceChatSession.generate
+    with assuming("dialogue_models.py", f"{name}'s generate has these options, and this task"):
+        assert options.keys() <= inspect.signature(generate).parameters.keys()
+        assert "task" not in options or f'"{options["task"]}"' in inspect.getsource(generate)
