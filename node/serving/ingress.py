@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from inference.core.concurrency import FairSemaphore, Mailbox
-from inference.core.failures import Failure, as_failure, too_long
+from inference.core.failures import Failure, FailureKind, as_failure, too_long
 from inference.core.jobs import Job, JobResult
 from inference.core.outputs import Event, Usage
 from inference.core.request import EngineRequest, Request
@@ -94,26 +94,36 @@ class Reply:
             self._started = time.perf_counter()
 
     async def events(self) -> AsyncGenerator[Event]:
-        """Yield all sequences' events, then the Usage. Closing this cancels on every node."""
+        """Yield all sequences' events, then the Usage. Closing this cancels on every node.
+
+        If the model's files are replaced before the first token, it starts again on the new ones.
+        """
         tenant = self._request.tenant
         with self._ingress.requests.track(self.model, self._client, tenant) as tracked:
             self._tracked, tracked.prompt_tokens = tracked, self.prompt_tokens
-            async with tracked.cancellable():
-                await self.ready()
-            outbox = Mailbox[Event | None]()
-            runs = (self._run_sequence(each, outbox, tracked) for each in self._processors)
-            tasks = list(map(asyncio.create_task, runs))
-            try:
-                running = len(tasks)
-                while running:
-                    for event in await outbox.take_all():
-                        if event:
-                            yield event
-                        else:
-                            running -= 1
-            finally:
-                for task in tasks:
-                    task.cancel()
+            may_restart, running = True, len(self._processors)
+            while running:
+                async with tracked.cancellable():
+                    await self.ready()
+                outbox = Mailbox[Event | None]()
+                runs = (self._run_sequence(each, outbox, tracked) for each in self._processors)
+                tasks = list(map(asyncio.create_task, runs))
+                try:
+                    while running:
+                        for event in await outbox.take_all():
+                            may_restart = False
+                            if event:
+                                yield event
+                            else:
+                                running -= 1
+                except Failure as failure:
+                    is_unused = may_restart and not any(each.reply for each in self._processors)
+                    if not (failure.kind is FailureKind.MODEL_CHANGED and is_unused):
+                        raise
+                    may_restart, self._started = False, None
+                finally:
+                    for task in tasks:
+                        task.cancel()
         yield self.usage()
 
     def status(self) -> RequestStatus | None:

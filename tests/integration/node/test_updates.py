@@ -1,10 +1,14 @@
 """Which revision an update leaves in use, what it reuses, and which repos a search shows."""
 
+import asyncio
 import hashlib
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 
+from inference.core.failures import Failure, FailureKind
 from networking.transport.hub import FoundRepo, RepoFile, RepoListing
 from node.cluster.inventory import ModelCopy, ModelRevision, is_outdated, preferred
 from node.models.hub_results import choose
@@ -14,6 +18,7 @@ from node.models.storage.manifest import ModelManifest
 from node.models.storage.pieces import pieces_in
 from node.models.storage.store import WeightStore
 from node.models.updates import superseded
+from node.serving.ingress import Reply, TokenizedRequest
 
 WEIGHTS = "model.safetensors"
 
@@ -95,3 +100,30 @@ def test_a_search_leaves_out_only_what_cannot_load():
     others = [repo("e", "novel"), repo("f", "llama", "q4.gguf")]
     assert choose(others + usable * 2, "org", 9) == (usable, 2)
     assert choose(usable, "ORG/C", 2) == ([usable[2], usable[0]], 0)
+
+
+@pytest.mark.parametrize("written", [[], [7]], ids=["not begun", "begun"])
+def test_a_reply_that_has_not_begun_moves_to_the_new_revision(written):
+    def tokenized(fingerprint, reply):
+        return TokenizedRequest(fingerprint, [MagicMock(reply=reply)], [3])
+
+    async def run(model, attempt, progress, fingerprint, request):
+        tried.append(fingerprint)
+        loaded.fingerprint = "new"  # The update ends between `ready` and the first attempt.
+        if fingerprint != "new":
+            raise Failure(FailureKind.MODEL_CHANGED, "changed")
+
+    async def events():
+        reply = Reply("m", MagicMock(adapter=None), tokenized("old", written), None, "", ingress)
+        return [event async for event in reply.events()]
+
+    tried, loaded, ingress = [], MagicMock(fingerprint="old"), MagicMock()
+    ingress.placer.pipeline = AsyncMock(return_value=loaded)
+    ingress.tokenize_for = AsyncMock(return_value=tokenized("new", []))
+    ingress.requests.track.return_value = nullcontext(MagicMock(cancellable=nullcontext))
+    ingress.pool.is_too_small.return_value = False
+    ingress.failover.run = run
+    ingress.failover.router.has_files = lambda spec, fingerprint: spec.fingerprint == fingerprint
+    with pytest.raises(Failure, match="changed") if written else nullcontext():
+        asyncio.run(events())
+    assert tried == (["old"] if written else ["old", "new"])
