@@ -5,7 +5,8 @@ It applies only while named keys exist.
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -16,6 +17,9 @@ from node.api.common.caller import API_KEYS, CALLER
 
 MAX_REQUESTS_PER_KEY = 768  # Under way on one node. Other keys have the rest of its connections.
 MAX_TURN_SECONDS = 0.1  # So that a request that waits, as for a download, does not hold up more.
+# A key with this many requests accepted has enough to keep a model busy. It then rests after each
+# turn, which leaves most of the event loop's time, and of the GIL's, to the steps and to other keys.
+BACKLOG, REST_SECONDS = 32, 0.015
 
 
 class Pacer:
@@ -23,6 +27,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self.requests = Counter[str]()  # By tenant.
+        self.accepted = Counter[str]()  # Those of them whose turn has come.
         self.turns = FairSemaphore(each=1)
 
 
@@ -51,23 +56,33 @@ async def pace(request: web.Request, handler: Handler) -> web.StreamResponse:
         raise TooManyRequests(caller.name)
     pacer.requests[caller.tenant] += 1
     try:
-        if request.body_exists:
-            await _take_turn(request, pacer.turns, caller.tenant)
-        return await handler(request)
+        if not request.body_exists:
+            return await handler(request)
+        async with _paced(request, pacer, caller.tenant):
+            return await handler(request)
     finally:
-        end_paced_turn(request)
         pacer.requests -= Counter([caller.tenant])
 
 
-async def _take_turn(request: web.Request, turns: FairSemaphore, tenant: str) -> None:
-    await turns.acquire(tenant)
-    timer = asyncio.get_running_loop().call_later(MAX_TURN_SECONDS, end_paced_turn, request)
+@asynccontextmanager
+async def _paced(request: web.Request, pacer: Pacer, tenant: str) -> AsyncIterator[None]:
+    """Wait for the key's turn. That ends with `end_paced_turn`, with time, or with the block."""
+    await pacer.turns.acquire(tenant)
+    pacer.accepted[tenant] += 1
+    call_later = asyncio.get_running_loop().call_later
+    timer = call_later(MAX_TURN_SECONDS, end_paced_turn, request)
 
     def end() -> None:
         timer.cancel()
-        turns.release(tenant)
+        rest = REST_SECONDS if pacer.accepted[tenant] > BACKLOG else 0
+        call_later(rest, pacer.turns.release, tenant)
 
     request[_END_TURN] = end
+    try:
+        yield
+    finally:
+        end_paced_turn(request)
+        pacer.accepted -= Counter([tenant])
 
 
 def end_paced_turn(request: web.Request) -> None:
