@@ -18,7 +18,7 @@ from node.api.common.caller import API_KEYS, CALLER
 MAX_REQUESTS_PER_KEY = 768  # Under way on one node. Other keys have the rest of its connections.
 MAX_TURN_SECONDS = 0.1  # So that a request that waits, as for a download, does not hold up more.
 # A key with this many requests accepted has enough to keep a model busy. It then rests after each
-# turn, which leaves most of the event loop's time, and of the GIL's, to the steps and to other keys.
+# turn, which leaves most of the event loop's time to the model's steps and to other keys.
 BACKLOG, REST_SECONDS = 32, 0.015
 
 

@@ -10,6 +10,7 @@ import { showRequests } from "./requests.js";
 import "./search.js";
 import { showTiming } from "./timing.js";
 import { showTopology } from "./topology.js";
+import { showUsage } from "./usage.js";
 
 const RETRY_MS = 1500;
 const SILENCE_MS = 15_000; // A node pushes at least every five seconds.
@@ -39,6 +40,7 @@ function show(cluster) {
   showModels(cluster);
   showRequests(cluster);
   showHistory(cluster);
+  showUsage(cluster);
 }
 
 function rejectedPeer({ who, why, fix }) {
