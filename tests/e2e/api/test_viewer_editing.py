@@ -141,8 +141,9 @@ def test_aliases_are_edited_and_stay_text(tab, duo):
 def test_a_plain_key_is_told_what_it_may_not_do_and_takes_its_chat_with_it(tab, duo, tmp_path):
     page, refusal = tab.page, "The key 'guest' may only generate and list."
     key = command("key", "add", "guest", "--url", duo[0].url, home=tmp_path).stdout.strip()
+    expect(tab.button("Settings of tiny")).to_be_visible()
+    # As if entered in another tab: this one has yet to hide what the key may not do.
     page.evaluate("key => localStorage.setItem('ringlet.v1.key', key)", key)
-    page.goto(duo[0].url)
     tab.button("Settings of tiny").click()
     expect(page.locator("#editor-error")).to_contain_text(refusal)
     expect(tab.button("Save")).to_be_hidden()
@@ -153,6 +154,9 @@ def test_a_plain_key_is_told_what_it_may_not_do_and_takes_its_chat_with_it(tab, 
     tab.button("Search").click()
     expect(page.locator("#search-error")).to_contain_text(refusal)
 
+    page.goto(duo[0].url)
+    expect(page.locator("#caller")).to_contain_text("guest")
+    expect(page.locator("#search")).to_be_hidden()
     page.get_by_label("Model to chat with").select_option("tiny")
     tab.add_chat_fields(max_tokens=2, **NEVER_END)
     tab.send_message("Private")
