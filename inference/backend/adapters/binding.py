@@ -182,7 +182,8 @@ def _like(replacement: Replacement, shape: tuple[int, ...], weight: mx.array) ->
 
 
 def _short(path: str) -> str:
-    return _WRAPPERS.sub("", path)
+    """`path` without what differs between the libraries, and between transformers' releases."""
+    return _WRAPPERS.sub("", path).replace(".block_sparse_moe.", ".mlp.")
 
 
 def _by_short_path(paths: Iterable[str]) -> dict[str, list[str]]:

@@ -26,7 +26,7 @@ _PEFT_SETTINGS = frozenset(
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern
     layers_to_transform lora_alpha lora_bias lora_dropout megatron_core merge_weights
     modules_to_save peft_type peft_version qalora_group_size r rank_pattern revision runtime_config
-    target_modules task_type use_dora use_rslora""".split()  # noqa: SIM905
+    target_modules target_parameters task_type use_dora use_rslora""".split()  # noqa: SIM905
 )
 # Other initializations, such as PiSSA's and LoftQ's, also change the base's weights.
 _PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
@@ -34,6 +34,11 @@ _PEFT_TENSOR = re.compile(
     r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?"
 )
 _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)")
+# transformers 5 keeps a layer's experts in these two parameters. PEFT wraps the module once for each
+# that it adapts, in this order, and its tensors' names tell only the depth.
+_FUSED_PARAMETERS = ("gate_up_proj", "down_proj")
+_FUSED_EXPERTS = re.compile(r"(.+)\.experts((?:\.base_layer)*)")
+_FUSED_LAYOUT_SINCE = (0, 19, 1)  # Earlier releases of PEFT swap its inputs and outputs.
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
@@ -122,7 +127,13 @@ def _read_peft(config: dict[str, Any], tensors: Arrays) -> AdapterWeights:
                 raise AdapterError(f"its tensor {name} is not supported. {MERGE}")
             adapter.replacements[path.replace(".base_layer.", ".")] = Replacement(array, name)
     for path, names in modules.items():
-        adapter.low_rank[path] = _peft_update(config, path, names, tensors)
+        if fused := _FUSED_EXPERTS.fullmatch(path):
+            parameter = _fused_parameter(config, path, depth=fused[2].count("."))
+            update = _peft_update(config, f"{fused[1]}.experts.{parameter}", names, tensors)
+            for name, part in _unfused(parameter, update).items():
+                adapter.low_rank[f"{fused[1]}.switch_mlp.{name}"] = part
+        else:
+            adapter.low_rank[path] = _peft_update(config, path, names, tensors)
     _stack_experts(adapter.low_rank)
     return adapter
 
@@ -151,10 +162,34 @@ def _peft_update(
     arrays = dict(zip(roles, taken, strict=True))
     rank = _number(_by_pattern(config.get("rank_pattern"), path, config.get("r", 8)), "r")
     alpha = _by_pattern(config.get("alpha_pattern"), path, config.get("lora_alpha", 8))
-    _check_rank(names[roles[0]], taken[0].shape[:1], rank)
+    a, b = taken[0].T, taken[1].T
+    if path.endswith(tuple(f".experts.{name}" for name in _FUSED_PARAMETERS)):
+        experts = max(1, len(taken[0]) // int(rank))
+        a = taken[0].reshape(experts, -1, taken[0].shape[1])
+        b = taken[1].reshape(len(taken[1]), -1, experts).transpose(2, 0, 1)
+    _check_rank(names[roles[0]], a.shape[1:2], rank)
     scale = _number(alpha, "lora_alpha") / (math.sqrt(rank) if config.get("use_rslora") else rank)
     magnitude, bias = arrays.get("lora_magnitude_vector"), arrays.get("lora_B.bias")
-    return LowRank(taken[0].T, taken[1].T, scale, tuple(names.values()), magnitude, bias)
+    return LowRank(a, b, scale, tuple(names.values()), magnitude, bias)
+
+
+def _fused_parameter(config: dict[str, Any], path: str, depth: int) -> str:
+    """The parameter of fused experts whose LoRA is `depth` wrappers inside the outermost."""
+    version = tuple(map(int, re.findall(r"\d+", str(config.get("peft_version")))[:3]))
+    if version < _FUSED_LAYOUT_SINCE:
+        raise AdapterError(f"it adapts fused experts, and PEFT before 0.19.1 saved it. {MERGE}")
+    targets = {target.rpartition(".")[2] for target in config.get("target_parameters") or ()}
+    outermost_first = [name for name in reversed(_FUSED_PARAMETERS) if name in targets]
+    if depth >= len(outermost_first) or targets - {*_FUSED_PARAMETERS, "weight"}:
+        raise AdapterError(f"its target_parameters for {path} are not supported. {MERGE}")
+    return outermost_first[depth]
+
+
+def _unfused(parameter: str, update: LowRank) -> dict[str, LowRank]:
+    if parameter == "down_proj":
+        return {parameter: update}
+    gate, up = mx.split(update.b, 2, axis=1)
+    return {"gate_proj": replace(update, b=gate), "up_proj": replace(update, b=up)}
 
 
 def _by_pattern(patterns: dict[str, Any] | None, path: str, default: Any) -> Any:

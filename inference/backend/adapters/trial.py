@@ -4,6 +4,7 @@ A forward may use a layer's weight without calling the layer, or keep something 
 the weight. The adapter would then be ignored, so the lazy graph is searched for that.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +56,14 @@ def _run(model: Any, swaps: list[Swap]) -> list[str]:
     for length in TRIED_STEPS:
         yield_turn()
         logits = model(mx.zeros((1, length), mx.int32), cache=cache)
-        ours = used_sources([logits], [swap.arrays[0] for swap in swaps])
-        unused = [swap for index, swap in enumerate(swaps) if index not in ours]
-        bypassed = used_sources([logits], [swap.base_weights[0] for swap in unused])
-        ignored += [unused[index].path for index in sorted(bypassed)]
+        ours = _used(logits, (swap.arrays[0] for swap in swaps))
+        unused = [swap for swap in swaps if id(swap.arrays[0]) not in ours]
+        bypassed = _used(logits, (swap.base_weights[0] for swap in unused))
+        ignored += [swap.path for swap in unused if id(swap.base_weights[0]) in bypassed]
     return ignored
+
+
+def _used(logits: mx.array, arrays: Iterable[mx.array]) -> set[int]:
+    """The ids of those of `arrays` that `logits` are computed from."""
+    distinct = list({id(array): array for array in arrays}.values())
+    return {id(distinct[index]) for index in used_sources([logits], distinct)}
