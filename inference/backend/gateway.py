@@ -11,6 +11,7 @@ from pathlib import Path
 
 from inference.backend.loader.resident import ResidentWeights
 from inference.core.concurrency import Executor
+from inference.core.diffusion import DiffusionModel
 from inference.core.footprint import ModelProfile
 from inference.core.jobs import TaskModel
 from inference.core.spec import Device, Dtype, MemoryUse, ModelKind, Shard
@@ -68,8 +69,11 @@ class Backend:
 
         def job() -> ModelProfile:
             from inference.backend.loader.shards import profile_model
+            from inference.backend.tasks.diffusion import is_diffusion, profile_diffusion_model
 
             _freeze_libraries()
+            if is_diffusion(path):
+                return profile_diffusion_model(path, dtype, self.trusts_remote_code)
             return profile_model(path, dtype, trust_remote_code=self.trusts_remote_code)
 
         return await self.executor.run(job)
@@ -90,6 +94,15 @@ class Backend:
             return load_model_shard(
                 path, shard, trust_remote_code=self.trusts_remote_code, resident=resident, disk=disk
             )
+
+        return await self.executor.run(job)
+
+    async def load_diffusion_model(self, path: Path, dtype: Dtype | None) -> DiffusionModel:
+        def job() -> DiffusionModel:
+            from inference.backend.tasks.diffusion import Denoiser
+
+            _freeze_libraries()
+            return Denoiser(path, dtype, self.trusts_remote_code)
 
         return await self.executor.run(job)
 
@@ -126,7 +139,9 @@ class Backend:
 
         return await self.executor.run(job)
 
-    async def unload(self, *loaded: LoadedShard | TaskModel | ResidentWeights | None) -> None:
+    async def unload(
+        self, *loaded: LoadedShard | TaskModel | DiffusionModel | ResidentWeights | None
+    ) -> None:
         """Closes each, and returns once all freed memory is back, even that of a failed load."""
 
         def job() -> None:

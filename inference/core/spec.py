@@ -17,6 +17,7 @@ class ModelKind(StrEnum):
 
     TEXT = "text"
     VISION = "vision"
+    DIFFUSION = "diffusion"  # Text, written by denoising.
     EMBEDDING = "embedding"
     RERANK = "rerank"
     TRANSCRIPTION = "transcription"
@@ -26,13 +27,19 @@ class ModelKind(StrEnum):
 
     @property
     def generates(self) -> bool:
-        """Whether it runs as a pipeline of stages. The others run whole, as a TaskModel."""
+        """Whether it answers on the chat and completion routes. The others run as a TaskModel."""
+        return self.is_autoregressive or self is ModelKind.DIFFUSION
+
+    @property
+    def is_autoregressive(self) -> bool:
+        """Whether it generates token by token, as a pipeline of stages. The others run whole."""
         return self in (ModelKind.TEXT, ModelKind.VISION)
 
 
 _PURPOSES = {
     ModelKind.TEXT: "generates text. Use it at /v1/chat/completions",
     ModelKind.VISION: "generates text from text and images. Use it at /v1/chat/completions",
+    ModelKind.DIFFUSION: "generates text by diffusion. Use it at /v1/chat/completions",
     ModelKind.EMBEDDING: "makes embeddings. Use it at /v1/embeddings",
     ModelKind.RERANK: "ranks documents. Use it at /v1/rerank",
     ModelKind.TRANSCRIPTION: "transcribes speech. Use it at /v1/audio/transcriptions",

@@ -74,7 +74,7 @@ def _model_and_context(node: "Client", name: str | None) -> tuple[str, int]:
     name = name or entry["id"]
     if entry.get("error"):
         raise UsageError(f"{name} cannot be used: {entry['error']}")
-    if entry.get("kind") not in (None, "text", "vision"):
+    if entry.get("kind") not in (None, "text", "vision", "diffusion"):
         raise UsageError(f"{name} cannot chat: its kind is {entry['kind']}.")
     known = entry if entry.get("fits") else node.request_json("/v1/cluster/plan", {"model": name})
     if not (known["fits"] and known["context"]):

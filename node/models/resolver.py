@@ -7,7 +7,7 @@ from typing import Any
 from inference.core.adapters import AdapterRevision
 from inference.core.failures import Failure, FailureKind
 from inference.core.request import Request
-from inference.core.spec import Dtype, ModelKind, SpeculativeConfig
+from inference.core.spec import Dtype, SpeculativeConfig
 from inference.processing.input_processor import InputProcessor
 from inference.spec_decode.proposers import DRAFT_CONTEXT, reads_hidden_states
 from node.cluster.inventory import ModelRevision
@@ -86,7 +86,7 @@ class ModelResolver:
         except Failure as failure:
             raise replace(failure, message=f"The base of {target.adapter!r}: {failure}") from None
         kind = await self._registry.kind(target.model)
-        if summary.is_adapter or kind not in (ModelKind.TEXT, ModelKind.VISION):
+        if summary.is_adapter or not kind.is_autoregressive:
             what = "an adapter" if summary.is_adapter else f"of the kind {kind}"
             raise _adapter_unusable(f"{target.model!r} is {what}, and takes no adapter")
         return await self._registry.adapter_revision(target.adapter)
@@ -184,8 +184,8 @@ class DraftResolver:
         Raises a Failure if the draft model does not suit `model`.
         """
         speculation, registry = self.of(model), self._registry
-        if not info.kind.generates:
-            return info
+        if not info.kind.is_autoregressive:
+            return replace(info, speculation=SpeculativeConfig(lookup=False))
         if not (draft := speculation.model):
             if speculation.sparse_prefill:
                 raise _draft_unusable(model, "sparse_prefill needs a language model as the draft")

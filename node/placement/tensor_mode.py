@@ -38,9 +38,9 @@ async def find_groups(
     if len(nodes) < 2:
         why = f"it takes two nodes started with --allow-tensor-parallel, and finds {len(nodes)}"
         raise tensor_mode_unavailable(model, why)
-    if not info.kind.generates:
+    if not info.kind.is_autoregressive:
         raise tensor_mode_unavailable(
-            model, f"only models that generate text can, and its kind is {info.kind}"
+            model, f"only models that generate text token by token can, and its kind is {info.kind}"
         )
     if info.speculation.model:
         raise tensor_mode_unavailable(

@@ -15,6 +15,7 @@ from inference.core.jobs import Job, JobResult
 from inference.core.outputs import Event, Usage
 from inference.core.request import EngineRequest, Request
 from inference.core.spec import PipelineSpec, wrong_model_kind
+from inference.processing.diffusion import for_diffusion
 from inference.processing.input_processor import InputProcessor
 from inference.processing.output_processor import OutputProcessor
 from inference.scheduler.scheduler import MAX_RUNNING
@@ -226,6 +227,9 @@ class Ingress:
         if not (kind := await self._registry.kind(model)).generates:
             raise wrong_model_kind(model, kind)
         fingerprint, input_processor = await self._registry.current_input_processor(model)
+        if not kind.is_autoregressive:
+            config = (await self._registry.summary(model)).config
+            request = for_diffusion(request, input_processor.card, config)
         tokenized = await self._tokenize(model, request, fingerprint, input_processor)
         ttl = self._resolver.defaults(name).ttl
         profile_ttl = None if ttl == self._resolver.defaults(model).ttl else ttl

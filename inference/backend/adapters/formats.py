@@ -34,8 +34,8 @@ _PEFT_TENSOR = re.compile(
     r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?"
 )
 _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)")
-# transformers 5 keeps a layer's experts in these two parameters. PEFT wraps the module once for each
-# that it adapts, in this order, and its tensors' names tell only the depth.
+# transformers 5 keeps a layer's experts in these two parameters. PEFT wraps the module once for
+# each that it adapts, in this order, and its tensors' names tell only the depth.
 _FUSED_PARAMETERS = ("gate_up_proj", "down_proj")
 _FUSED_EXPERTS = re.compile(r"(.+)\.experts((?:\.base_layer)*)")
 _FUSED_LAYOUT_SINCE = (0, 19, 1)  # Earlier releases of PEFT swap its inputs and outputs.

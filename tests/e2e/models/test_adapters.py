@@ -21,8 +21,9 @@ PROMPT = "Once upon a time, in a land that was far from here"
 BODY = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0}
 
 
-def leases(node):
-    return {member["name"]: member["leases"] for member in cluster(node)["nodes"]}
+def leased(node):
+    """The bytes that all nodes have leased, without their prefix caches."""
+    return sum(n["memory"]["used"] - n["memory"]["prefixes"] for n in cluster(node)["nodes"])
 
 
 def test_adapters_share_a_split_base_and_equal_mlx_lm(nodes, on_mlx, make_model, tmp_path):
@@ -41,6 +42,7 @@ def test_adapters_share_a_split_base_and_equal_mlx_lm(nodes, on_mlx, make_model,
         "environment": hub.environment() | {"HF_HUB_CACHE": str(tmp_path / "c")},
     }
     holder = nodes.start("--model-dir", root, "--min-nodes", 2, **options)
+    holder.wait_for_members(1)
     home = shutil.copytree(nodes.home, tmp_path / "other", ignore=shutil.ignore_patterns("running"))
     other = nodes.start("--min-nodes", 2, home=home, **options)
     for node in (holder, other):
@@ -67,13 +69,14 @@ def test_adapters_share_a_split_base_and_equal_mlx_lm(nodes, on_mlx, make_model,
     texts = {model: expected(folder) for model, folder in folders.items()}
     assert len(set(texts.values())) == 4
     assert ask("base") == (texts["base"], 0)
-    alone = leases(other)
+    alone = leased(other)
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(ask, list(texts)[1:])) == [(t, 0) for t in list(texts.values())[1:]]
         assert list(pool.map(ask, texts)) == [(t, len(PROMPT) - 1) for t in texts.values()]
     assert len(holders(other, "base")) == 2
     wait_for(lambda: len(cluster(other)["placements"][0]["adapters"]) == 3, "three adapters")
-    print(alone, leases(other))
+    sizes = sum((f / "adapters.safetensors").stat().st_size for f in folders.values() if f)
+    wait_for(lambda: 0.8 < (leased(other) - alone) / sizes < 1.2, "their memory to be leased")
 
     listed = {entry["id"]: entry for entry in other.ask("/v1/models")["data"]}
     assert (listed["poet"]["parent"], listed["poet"]["state"]) == ("base", "ready")
