@@ -123,6 +123,10 @@ def load(
         str | None,
         typer.Option(metavar="N|auto", help="Keep this many copies. Default: as the load needs."),
     ] = None,
+    offload: Annotated[
+        bool | None,
+        typer.Option("--offload/--no-offload", help="If it does not fit, keep experts on disk."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Load a model, or change a loaded one's pin, TTL, mode or number of replicas."""
@@ -130,7 +134,7 @@ def load(
     if not wanted and replicas not in (None, "auto"):
         raise typer.BadParameter("give a number from 1 up, or auto.", param_hint="--replicas")
     body = {"model": model, "pin": pin, "ttl": checked_ttl(ttl), "min_nodes": min_nodes}
-    body |= {"mode": mode, "replicas": wanted or replicas}
+    body |= {"mode": mode, "replicas": wanted or replicas, "offload": offload}
     placement = _post_with_progress(node, "Loading", "/v1/cluster/load", body)
     cluster = node.request_json("/v1/cluster")
     copies = replicas_of(placement["model"], cluster)

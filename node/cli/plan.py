@@ -93,6 +93,11 @@ def _show(report: dict[str, Any]) -> None:
         echo(f"{model} does not fit: it needs {needs} and room to work in, and there is {memory}.")
         if report["needs"] <= report["memory"]:
             echo("No split at whole layers leaves every node that room.")
+        if layout := report.get("with_offload"):
+            echo(
+                f"With `node load --offload` it would run with {layout['resident_share']:.0%} of "
+                f"its experts in memory, at roughly {layout['tokens_per_second']:.1f} tokens/s."
+            )
     else:
         held = (
             f"its whole context of {model_context:,}"
@@ -102,6 +107,8 @@ def _show(report: dict[str, Any]) -> None:
         echo(f"{model} fits, with {held} tokens.\n" if model_context else f"{model} fits.\n")
         print_table(("NODE", "LAYERS", "WEIGHTS"), map(_stage_row, report["stages"]))
         echo()
+        if (share := report.get("resident_share")) is not None:
+            echo(f"It offloads: {share:.0%} of its experts are in memory, beside these weights.")
         _show_speed(report)
     download = report["download"]
     echo(f"Download: {format_size(download)}." if download else "Download: none.")

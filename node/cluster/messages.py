@@ -13,7 +13,7 @@ from inference.core.footprint import KvBits
 from inference.core.jobs import Job, JobResult
 from inference.core.outputs import EngineOutput
 from inference.core.request import EngineRequest
-from inference.core.spec import Device, Dtype, MemoryUse, Mode, PipelineSpec
+from inference.core.spec import Device, Dtype, ExpertUse, MemoryUse, Mode, PipelineSpec
 from inference.core.step import Block, Packet
 from inference.engine.stats import EngineStats
 from inference.prefix_cache.offloader import BlockFile, WantedBlocks
@@ -90,6 +90,7 @@ class Lease:
     is_retained: bool = False  # A lost pipeline's weights, held for the next.
     prefixes: int = 0  # Bytes of prefix cache beyond `size`, which count as free.
     is_prefill_only: bool = False  # Its stage ends as soon as any other lease needs the memory.
+    experts: ExpertUse | None = None  # If it leaves some on disk.
 
     @property
     def counts_as_free(self) -> bool:

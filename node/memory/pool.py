@@ -25,6 +25,7 @@ from node.memory.eviction import (
     evictable,
     longest_context,
 )
+from node.memory.expert_pools import ExpertPools
 from node.settings.sync import Settings
 
 
@@ -78,6 +79,9 @@ class MemoryPool:
 
     def is_pinned(self, model: str) -> bool:
         return bool(self._settings.of(model).pin)
+
+    def may_offload(self, model: str) -> bool:
+        return self._settings.of(model).offload
 
     def fixed_replicas(self, model: str) -> int | None:
         """The number of replicas that a load or the settings ask for. None if it is automatic."""
@@ -170,24 +174,32 @@ class PipelineAllocator:
     """The engine's MemoryAllocator: resizes one pipeline's leases on all its nodes.
 
     A lease never shrinks below the size with which it was placed. It also covers the stage's part
-    of each loaded adapter.
+    of each loaded adapter. Offloaded experts fill that size, and give way before the lease grows.
     """
 
     def __init__(self, spec: PipelineSpec, pool: MemoryPool) -> None:
         self._spec, self._pool = spec, pool
         self._initial = {stage.node: stage.lease for stage in spec.stages}
         self._sizes = dict(self._initial)  # Without the adapters.
+        self._expert_pools = ExpertPools(spec, pool.rpc)
         self._adapters: dict[str, BytesByNode] = {}  # By key.
         self._resizing = asyncio.Lock()  # Adapters are loaded while the engine runs.
         # Unloads an idle adapter, and returns whether there was one.
         self.release_idle: Callable[[], Awaitable[bool]] | None = None
 
     async def try_grow(self, demand: MemoryDemand) -> bool:
-        if not (wanted := self._growth(demand)):
-            return True
-        return _fits(wanted, self._available()) and await self._grow(wanted, [])
+        wanted = self._growth(demand)
+        if wanted and not (_fits(wanted, self._available()) and await self._grow(wanted, [])):
+            return False
+        await self._expert_pools.fit(demand)
+        return True
 
     async def grow_evicting(self, demand: MemoryDemand) -> Shortage | None:
+        if not (shortage := await self._evict_for(demand)):
+            await self._expert_pools.fit(demand)
+        return shortage
+
+    async def _evict_for(self, demand: MemoryDemand) -> Shortage | None:
         pool, model, wanted = self._pool, self._spec.model, self._growth(demand)
         await pool.view.membership.refresh()
         if await self._release_idle_for(wanted) and await self._grow(wanted, []):
@@ -226,6 +238,7 @@ class PipelineAllocator:
                 async with self._resizing:
                     self._sizes[node] = size
                     await self._set_leases([node])
+        await self._expert_pools.fit(demand)
 
     async def lease_prefixes(self, size: int) -> int:
         granted = await self._call_with_shares(messages.LEASE_PREFIXES, size)

@@ -10,6 +10,7 @@
 - transfers: those fetches' progress, failures and cancellation, and the locks that keep them apart
 - states: whether a node has none, part or all of a model, for lists
 - folder_comparison: whether a local folder can be loaded in place of a peer's
+- disk_speed: how fast each node's disk reads a model
 - hub_results: which results of a search of the Hub can be loaded
 - suggestions: models to recommend to a cluster that has none
 - storage/: the files on disk and on the Hub

@@ -27,6 +27,7 @@ from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.models.adapter_files import AdapterFiles
 from node.models.catalog import Catalog, notice_loss
+from node.models.disk_speed import DiskSpeeds
 from node.models.downloader import WeightDownloader
 from node.models.folder_comparison import FolderComparer
 from node.models.local_store import REMOVE, SUMMARY, LocalModel, LocalModelStore
@@ -77,6 +78,7 @@ class ModelRegistry:
     def __init__(self, config: Config, view: ClusterView, rpc: Rpc, backend: Backend) -> None:
         self._config, self._view, self._rpc, self._backend = config, view, rpc, backend
         self._local_store = LocalModelStore(config, view, rpc)
+        self.disk_speeds = DiskSpeeds(rpc, self._local_store, config.home)
         self._comparer = FolderComparer(view, rpc, self._local_store)
         self._transfers = transfers = Transfers(view, rpc)
         self._downloader = WeightDownloader(view, rpc, self._local_store, self._comparer, transfers)

@@ -118,9 +118,15 @@ class ModelListing:
         context = min(
             requirements.context, self._pool.context_setting(model) or requirements.context
         )
-        search, available = self._profiler.placement_search(), self._available_when_idle(model)
+        search = await self._planner.search_for(model, requirements.profile)
         return await asyncio.to_thread(
-            report_plan, requirements.profile, search, available, context, self._min_nodes()
+            report_plan,
+            requirements.profile,
+            search,
+            self._available_when_idle(model),
+            context,
+            self._min_nodes(),
+            may_offload=self._pool.may_offload(model),
         )
 
     async def previews(self, models: Sequence[str]) -> dict[str, PlacementPreview]:
@@ -229,6 +235,9 @@ class ModelListing:
         max_context, serving = requirements.context, self._view.serving(model)
         if serving and not serving.spec.may_move:
             max_context = min(max_context, self._pool.longest_possible_context(serving.spec))
+
+        if self._pool.may_offload(model):
+            profile = profile.offloaded()
 
         def decide() -> PlacementPreview:
             plans = (search.plan(profile, available, min_nodes, 0) for available in (free, budgets))

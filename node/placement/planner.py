@@ -18,7 +18,12 @@ from node.memory.pool import MemoryPool
 from node.models.registry import ModelInfo, ModelRegistry
 from node.placement.load_queue import MustWait
 from node.placement.policy.admission import ClusterMemory, PlacementProblem, choose_placement
-from node.placement.policy.plans import CLEARLY_FASTER, TYPICAL_CONTEXT, stage_bytes
+from node.placement.policy.plans import (
+    CLEARLY_FASTER,
+    TYPICAL_CONTEXT,
+    PlacementSearch,
+    stage_bytes,
+)
 from node.placement.policy.queueing import ahead_of, choose_claim, without_claims
 from node.placement.policy.scaling import devices_of
 from node.placement.policy.tensor_groups import GroupPlan, TensorGroupOptions
@@ -27,6 +32,7 @@ from node.placement.reasons import wanted_nodes, with_circumstances
 from node.placement.tensor_mode import find_groups
 
 SETTLE_SECONDS = 1.0  # The longest that planning waits for new nodes to connect to the others.
+ROOMY_SHARE = 0.5  # A model below this share of the memory is taken to fit without its disks.
 
 # The activation memory that a model, given by id, needs on the callee's device.
 SCRATCH = Method[str, Scratch]("scratch", str, Scratch)
@@ -59,6 +65,17 @@ class Planner:
                 profile = replace(profile, scratch=profile.scratch.covering(scratch))
         return profile.with_kv_bits(self._kv_bits(model, profile))
 
+    async def search_for(
+        self, model: str, profile: ModelProfile, held: Mapping[str, range] | None = None
+    ) -> PlacementSearch:
+        """The cluster as measured. Its disks are too, if the model may need to offload."""
+        workers, room = self._view.workers(), self._pool.available_when_idle(model)
+        size = stage_bytes(profile, 0, len(profile.layers))
+        if not profile.can_offload or size < ROOMY_SHARE * sum(room[node] for node in workers):
+            return self._profiler.placement_search(held)
+        speeds = await self._registry.disk_speeds.of(model, workers)
+        return self._profiler.placement_search(held).with_disk_speeds(speeds)
+
     async def propose(
         self,
         request: PlaceModel,
@@ -82,17 +99,20 @@ class Planner:
         # A node that has just joined may not have met all the others yet.
         await within(SETTLE_SECONDS, view.until(lambda: not self._unreachable_workers()))
         groups = await self._groups(request, info, kv_bits)
+        held = _held_layers(model, view.nodes.values())
+        search = await self.search_for(model, profile, held)
 
         nodes = {node: view.nodes[node] for node in view.workers() if node not in excluding}
         problem = PlacementProblem(
             request=request,
             profile=profile,
-            search=self._profiler.placement_search(_held_layers(model, nodes.values())),
+            search=search,
             memory=restrict(self._memory_for(model, nodes)),
             groups=groups,
             min_nodes=self._min_nodes(request),
             context=context,
             is_a_move=is_a_move,
+            may_offload=self._pool.may_offload(model),
         )
         try:
             admission = await asyncio.to_thread(choose_placement, problem)
@@ -104,6 +124,7 @@ class Planner:
             raise
 
         plan = admission.plan
+        profile = profile if plan.resident_share is None else profile.offloaded()
         spec = PipelineSpec(
             id=secrets.token_hex(6),
             model=model,
@@ -137,9 +158,9 @@ class Planner:
         new = await self.propose(request, info, excluding=excluding)
         available = {node: self._pool.available(old.model).get(node, 0) for node in old.nodes}
         profile, context = info.profile.with_kv_bits(old.kv_bits), self._context(old.model, info)
-        staying = self._profiler.placement_search().plan(
-            profile, available, len(old.stages), context
-        )
+        search = await self.search_for(old.model, profile)
+        profile = profile.offloaded() if old.offloads else profile
+        staying = search.plan(profile, available, len(old.stages), context)
         faster = staying and new.spec.seconds < CLEARLY_FASTER * staying.seconds
         wider = len(old.stages) < min(len(new.spec.stages), wanted_nodes(self._view, old))
         is_better = (faster or wider) and not new.victims and new.spec.nodes != old.nodes
@@ -154,6 +175,8 @@ class Planner:
         asked for may also evict other models' automatic replicas.
         """
         pool, model = self._pool, first.model
+        if first.offloads:  # More memory serves it better as a larger pool.
+            return None
 
         def restrict(memory: ClusterMemory) -> ClusterMemory:
             extras = (each for each in memory.loaded_models if each.is_extra and not is_automatic)
@@ -173,7 +196,7 @@ class Planner:
         copies = (c for node in self._view.nodes.values() for c in node.inventory.copies)
         has_files = are_same_files(first.fingerprint, new.spec.fingerprint, copies)
         fewest = min(len(first.stages), self._min_nodes(request))
-        is_alike = has_files and _numerics(new.spec) == _numerics(first)
+        is_alike = has_files and not new.spec.offloads and _numerics(new.spec) == _numerics(first)
         return new if is_alike and len(new.spec.stages) >= fewest else None
 
     def step_seconds(self, specs: Sequence[PipelineSpec]) -> list[float]:

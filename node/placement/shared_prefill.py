@@ -128,6 +128,8 @@ class SharedPrefill:
         view, now, copy = self._view, self._clock(), self._copy
         workers = {node: view.nodes[node] for node in view.workers()}
         is_well = view.own.condition is Condition.WELL and not self._pool.queued_loads()
+        if self._decoder.offloads:  # Helpers would need all of their layers' experts in memory.
+            return None
         if not is_well or not (decoder := self._describe(view.own)):
             return None
         by_device = {

@@ -127,6 +127,7 @@ class ModelSettings(Defaults):
 
     pin: bool = False
     replicas: ReplicaCount = "auto"
+    offload: bool = False
     kv_bits: Annotated[KvBits | Literal["off"] | None, BeforeValidator(_lowercase)] = None
     draft: Annotated[str, BeforeValidator(_draft_from_bool)] = Field(
         default="lookup", pattern=r"\S"

@@ -23,6 +23,7 @@ from node.cluster import messages
 from node.cluster.messages import ExportBlocks, FetchBlocks, Lease, Release, Reserve
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
+from node.memory.expert_pools import RESIZE_EXPERTS, pool_size
 from node.memory.leases import LeaseLedger, PrefixLeases
 from node.models.registry import ModelRegistry
 from node.workers.disk_tier import DiskTierService
@@ -52,7 +53,8 @@ class HeldStage:
         self.spec, self.resident, self._manager = spec, resident, manager
         self._index = spec.nodes.index(manager.view.own.id)
         self.lender = spec.stages[self._index].lender
-        self.weights = 0 if self.lender else spec.footprints[self._index].weights
+        self._footprint = spec.footprints[self._index]
+        self._expert_pool = pool_size(self._footprint, spec.stages[self._index].lease)
         self.shard: StageShard | None = None
         self.task_model: TaskModel | None = None
         self.rank: RankProcess | None = None
@@ -63,6 +65,16 @@ class HeldStage:
         self._load_requested, self._loaded = asyncio.Event(), asyncio.Event()
         self._closed, self._evicted = asyncio.Event(), asyncio.Event()
         self.life = Lifetime(lambda: race(self._run(), self._hold_lease()), self._clean_up)
+
+    @property
+    def weights(self) -> int:
+        """The part of its lease for weights, with the pool of any experts that it offloads."""
+        return 0 if self.lender else self._footprint.weights + self._expert_pool
+
+    async def resize_experts(self, size: int) -> None:
+        self._expert_pool = size
+        if experts := self.resident.experts:
+            await self.executor.run(experts.resize, size)
 
     def lease(self, size: int, prefixes: int) -> Lease:
         spec, stage = self.spec, self.spec.stages[self._index]
@@ -78,6 +90,7 @@ class HeldStage:
             self.retains_weights,
             prefixes,
             spec.is_prefill_only,
+            experts=experts.use() if (experts := self.resident.experts) else None,
         )
 
     async def load(self) -> None:
@@ -127,8 +140,7 @@ class HeldStage:
         spec, backend, registry = self.spec, self._manager.backend, self._manager.registry
         if spec.kind.generates:
             stage = spec.stages[self._index]
-            footprint = spec.footprints[self._index]
-            shard = Shard(stage.start, stage.stop, spec.dtype, spec.kv_bits, footprint)
+            shard = Shard(stage.start, stage.stop, spec.dtype, spec.kv_bits, self._footprint)
             folder = await registry.shard_folder(spec, shard)
             if spec.group:
                 await self._run_rank(folder, shard)
@@ -141,6 +153,7 @@ class HeldStage:
             # Wire memory first, or macOS would compress early weights while later ones are read.
             await self._manager.limit_memory()
             self.shard = await backend.load(folder, shard, self.resident, disk)
+            await self.resize_experts(self._expert_pool)
             if self._index == 0 and (draft := spec.speculation.model):
                 folder = await registry.whole_folder(draft)
                 await self.executor.run(self.shard.load_draft, folder, spec.dtype)
@@ -256,6 +269,7 @@ class StageManager:
         serve_ranks(rpc, self._rank_of)
         rpc.serve(messages.RESERVE, self._reserve)
         rpc.serve(messages.RESIZE, self._resize)
+        rpc.serve(RESIZE_EXPERTS, lambda call: self.get(call.pipeline).resize_experts(call.size))
         rpc.serve(messages.LOAD, lambda pipeline: self.get(pipeline).load())
         rpc.serve_stream(messages.PACKETS, self._packets)
         rpc.serve(messages.FETCH_BLOCKS, self._fetch_blocks)

@@ -46,6 +46,12 @@ SHAPES: dict[str, tuple[dict[str, Any], str]] = {
         "float32",
     ),
 }
+SHAPES["small-moe"] = (
+    SHAPES["30b-a3b"][0]
+    | {"hidden_size": 256, "moe_intermediate_size": 128, "num_hidden_layers": 8}
+    | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": 4096},
+    "float32",
+)
 
 
 def make_model(

@@ -16,6 +16,9 @@ BASE = {
     "max_position_embeddings": 512,
 }
 LLAMA = BASE | {"model_type": "llama", "tie_word_embeddings": False, "eos_token_id": END_TOKEN}
+MIXTURE = LLAMA | {"model_type": "qwen3_moe", "num_hidden_layers": 2, "head_dim": 16}
+MIXTURE |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+MIXTURE |= {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True}
 
 # A config for each kind of layer cache.
 BY_CACHE = {

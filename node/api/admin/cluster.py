@@ -130,6 +130,8 @@ def describe_placement(placement: PipelineStatus, view: ClusterView) -> Json:
     }
     if placement.prefill:
         described["prefill_stages"] = _describe_stages(placement.prefill)
+    if spec.offloads:
+        described["offload"] = _describe_offload(spec, nodes.values())
     if spec.group:
         described["backend"] = spec.group.backend
     if placement.phase is Phase.LOADING:
@@ -139,6 +141,21 @@ def describe_placement(placement: PipelineStatus, view: ClusterView) -> Json:
 
 def _describe_stages(spec: PipelineSpec) -> list[Json]:
     return [{"node": stage.node, "layers": [stage.start, stage.stop]} for stage in spec.stages]
+
+
+def _describe_offload(spec: PipelineSpec, nodes: Iterable[NodeState]) -> Json:
+    """The experts' pools of all stages together. The counts are since the load."""
+    leases = (lease for node in nodes for lease in node.leases if lease.pipeline == spec.id)
+    uses = [lease.experts for lease in leases if lease.experts]
+    hits, misses = sum(use.hits for use in uses), sum(use.misses for use in uses)
+    experts = sum(footprint.experts for footprint in spec.footprints)
+    return {
+        "resident_share": round(sum(use.resident for use in uses) / experts, 4),
+        "hit_rate": round(hits / (hits + misses), 4) if hits + misses else None,
+        "hits": hits,
+        "misses": misses,
+        "bytes_read": sum(use.bytes_read for use in uses),
+    }
 
 
 def _describe_activity(placement: PipelineStatus, nodes: dict[str, NodeState]) -> Json:

@@ -1,7 +1,8 @@
 """The handlers that manage a model: find, plan, load and unload it, and pull or remove it."""
 
 import json
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import asdict
 from typing import Annotated
 
@@ -65,6 +66,7 @@ class LoadBody(Body):
     ttl: float | None = Field(None, ge=0)
     mode: Mode | None = None
     replicas: ReplicaCount | None = None
+    offload: bool | None = None
 
 
 class UnloadBody(Body):
@@ -133,7 +135,10 @@ async def load(request: web.Request) -> web.Response:
     view = services.view
     if body.pin is False:
         await _pin(services, model, False)
-    spec = await services.placer.pipeline(model, body.min_nodes, body.mode, is_explicit_load=True)
+    async with _offload_setting(services, model, body.offload):
+        spec = await services.placer.pipeline(
+            model, body.min_nodes, body.mode, is_explicit_load=True
+        )
     if body.pin:
         await _pin(services, model, True)
     if body.replicas:
@@ -158,6 +163,22 @@ async def unload(request: web.Request) -> web.Response:
         raise services.registry.not_found(model)
     before = {"was_loaded": was_loaded, "was_pinned": was_pinned}
     return web.json_response({"model": model, "state": "unloaded", **before})
+
+
+@asynccontextmanager
+async def _offload_setting(
+    services: Services, model: str, offload: bool | None
+) -> AsyncIterator[None]:
+    """Store the setting, so that the model also moves with it. A load that fails undoes that."""
+    if offload is None or offload == services.pool.may_offload(model):
+        yield
+        return
+    await services.settings.set(model, offload=offload or None)
+    try:
+        yield
+    except Failure:
+        await services.settings.set(model, offload=not offload or None)
+        raise
 
 
 async def _pin(services: Services, model: str, pin: bool) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -83,6 +83,10 @@ class PlacementSearch:
         ring = pairwise([*spec.nodes, spec.head]) if len(nodes) > 1 else ()
         network = sum(self.links.get(hop, Link()).seconds for hop in ring)
         return (max(reads) if spec.group else sum(reads)) + network
+
+    def with_disk_speeds(self, speeds: Mapping[str, float]) -> "PlacementSearch":
+        candidates = [replace(c, disk_speed=speeds.get(c.id)) for c in self.candidates]
+        return replace(self, candidates=candidates)
 
     def candidates_with(self, available: BytesByNode) -> list[Candidate]:
         return [replace(c, available=available[c.id]) for c in self.candidates if c.id in available]

@@ -16,13 +16,9 @@ from inference.core.request import EngineRequest, SamplingParams
 from scripts.check.architectures import TINY_SCHEDULER, check
 from scripts.check.offload import OffloadingBackend
 from scripts.dev.local_ring import local_ring
-from tests.support.models import BASE
+from tests.support.models import MIXTURE
 
-EXPERTS = 8
-MIXTURE = BASE | {"model_type": "qwen3_moe", "num_hidden_layers": 2, "head_dim": 16}
-MIXTURE |= {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-MIXTURE |= {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True}
-MIXTURE |= {"tie_word_embeddings": False}
+EXPERTS = MIXTURE["num_experts"]
 
 
 def each(tensors, prefix):

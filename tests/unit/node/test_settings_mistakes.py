@@ -39,7 +39,7 @@ def test_a_count_of_tokens_is_no_key():
     "name",
     sorted(
         ModelSettings.model_fields.keys()
-        - {"pin", "draft", "profiles", "adapter", "template_arguments"}
+        - {"pin", "offload", "draft", "profiles", "adapter", "template_arguments"}
     ),
 )
 def test_every_number_may_be_quoted(name):

@@ -137,6 +137,11 @@ function placementText({ id, placement, fits, nodes, error }) {
   return nodes?.length && `would fit on ${nodes.join(" + ")}`;
 }
 
+function offloadText({ resident_share, hit_rate }) {
+  const percent = (share) => `${Math.round(100 * share)}%`;
+  return dotted(`${percent(resident_share)} of its experts in memory`, hit_rate != null && `${percent(hit_rate)} hit rate`);
+}
+
 function row(model) {
   const { id, kind, size, context, note, placement, pinned, copies, transfers, aliases, error } = model;
   const state = placement?.state ?? pending.get(id)?.doing ?? (transfers.length ? "downloading" : error && "broken");
@@ -148,6 +153,7 @@ function row(model) {
         pinned && h("span.tag", {}, "pinned"),
         isSuggestion(model) && h("span.tag", {}, "suggested")),
       h("p.muted", {}, dotted(kind, size && bytes(size), context && `${context.toLocaleString("en")} tokens`, placementText(model), note)),
+      placement?.offload && h("p.muted.offload", {}, offloadText(placement.offload)),
       aliases.length > 0 && h("p.muted", {}, `Also called ${aliases.join(", ")}`),
       why && h("p.muted.why", {}, why),
       copies.length > 0 && copiesView(copies),
