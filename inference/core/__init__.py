@@ -5,6 +5,7 @@
 - spec: a pipeline, its stages and their shards.
 - footprint: the memory that a model takes.
 - jobs: work for embedding, reranking and speech models.
+- adapters, diffusion: what a node asks of a stage with LoRA adapters, and of a diffusion model.
 - failures: the one exception that users see.
 - weight_files: which of a checkpoint's files are its weights.
 - direct_io: reading files past the page cache.

@@ -9,6 +9,7 @@ Input:
     multimodal        places the tokens of images, video and audio in a prompt
     infill            writes a fill-in-the-middle prompt in a code model's own tokens
     grammar           builds the grammar for structured output and forced tool calls
+    diffusion         the defaults of a diffusion model's requests, and the options it refuses
     schemas           checks a JSON schema, or relaxes it to what can be enforced
 Output:
     output_processor  turns one choice's tokens into text, reasoning and tool-call events

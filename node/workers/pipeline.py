@@ -21,6 +21,7 @@ from inference.core.failures import (
 from inference.core.jobs import Job, JobResult
 from inference.core.outputs import EngineOutput
 from inference.core.request import Tokens
+from inference.engine.diffusion import DiffusionEngine
 from inference.engine.head import Engine
 from inference.engine.stage import StageShard
 from inference.engine.stats import EngineStats
@@ -80,7 +81,7 @@ class Pipeline:
         self.spec, self.phase = stage.spec, Phase.LOADING
         self.usage = UsageTracker(lambda: host.publish(host.pool.is_claimed(stage.spec.id)))
         self._stage, self._host, self._view = stage, host, host.stages.view
-        self._engine: Engine | GroupEngine | None = None
+        self._engine: Engine | GroupEngine | DiffusionEngine | None = None
         self._allocator = PipelineAllocator(self.spec, host.pool)
         self._adapters = PipelineAdapters(self.spec, host.pool, self._allocator)
         self._sharing: PrefillSharing | None = None
@@ -255,6 +256,9 @@ class Pipeline:
         if rank := self._stage.rank:
             disk_tier = self._host.stages.disk_tiers.for_pipeline(spec)
             self._engine = await form_group(spec, rank, rpc, self._allocator, disk_tier)
+            loops = [self._engine.run()]
+        if denoiser := self._stage.denoiser:
+            self._engine = DiffusionEngine(denoiser, self._stage.executor, self._allocator)
             loops = [self._engine.run()]
         await together(*loops, self._become_ready())
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from inference.backend.gateway import Backend
 from inference.backend.loader.resident import ResidentWeights
 from inference.core.concurrency import Mailbox, race, together, within
+from inference.core.diffusion import DiffusionModel
 from inference.core.failures import Failure, lease_refused, pipeline_gone
 from inference.core.jobs import TaskModel
 from inference.core.spec import MemoryUse, PipelineSpec, Shard
@@ -40,8 +41,8 @@ RETAIN_WEIGHTS_SECONDS = 10.0  # How long a lost pipeline's weights wait for its
 class HeldStage:
     """One pipeline's stage on this node, from the grant of its lease until its memory is free.
 
-    Once loaded it has one of three things: a `shard` of layers, a `task_model` that does not
-    generate, or a `rank` in a child process. If its pipeline is lost it retains its weights
+    Once loaded it has a `shard` of layers, a `task_model` that does not generate, a diffusion
+    `denoiser`, or a `rank` in a child process. If its pipeline is lost it retains its weights
     for RETAIN_WEIGHTS_SECONDS, so that the next pipeline need not read them again.
 
     A stage of a prefill pipeline may use the weights of a `lender`, and then ends before it does.
@@ -57,6 +58,7 @@ class HeldStage:
         self._expert_pool = pool_size(self._footprint, spec.stages[self._index].lease)
         self.shard: StageShard | None = None
         self.task_model: TaskModel | None = None
+        self.denoiser: DiffusionModel | None = None
         self.rank: RankProcess | None = None
         self.offloader: KVOffloader | None = None
         self.executor = manager.backend.executor.new_queue()  # For every call to the loaded model.
@@ -138,7 +140,7 @@ class HeldStage:
     async def _run(self) -> None:
         await self._load_requested.wait()
         spec, backend, registry = self.spec, self._manager.backend, self._manager.registry
-        if spec.kind.generates:
+        if spec.kind.is_autoregressive:
             stage = spec.stages[self._index]
             shard = Shard(stage.start, stage.stop, spec.dtype, spec.kv_bits, self._footprint)
             folder = await registry.shard_folder(spec, shard)
@@ -161,7 +163,10 @@ class HeldStage:
         else:
             folder = await registry.whole_folder(spec.model)
             await self._manager.limit_memory()
-            self.task_model = await backend.load_task_model(folder, spec.kind, spec.dtype)
+            if spec.kind.generates:
+                self.denoiser = await backend.load_diffusion_model(folder, spec.dtype)
+            else:
+                self.task_model = await backend.load_task_model(folder, spec.kind, spec.dtype)
         self._loaded.set()
         if self.shard and self.offloader:
             await race(self._run_steps(self.shard), self.offloader.offload_forever())
@@ -229,8 +234,8 @@ class HeldStage:
 
     async def _unload(self, reason: Failure) -> None:
         """Close the shard, and then the weights, which wait a while if the pipeline was lost."""
-        manager, loaded = self._manager, self.shard or self.task_model
-        self.shard = self.task_model = self.offloader = None
+        manager, loaded = self._manager, self.shard or self.task_model or self.denoiser
+        self.shard = self.task_model = self.denoiser = self.offloader = None
         try:
             may_retain = not (self._evicted.is_set() or self.spec.is_prefill_only)
             if loaded and reason.kind.is_loss and may_retain:

@@ -13,6 +13,8 @@ from inference.core.spec import ModelKind
 
 _AUDIO = {"stt": ModelKind.TRANSCRIPTION, "tts": ModelKind.SPEECH, "sts": ModelKind.AUDIO}
 _ENCODERS = frozenset({"bert", "modernbert", "xlm-roberta", "xlm_roberta", "roberta", "mpnet"})
+# Nemotron's diffusion models also generate token by token, which is mlx-vlm's default for them.
+_DIFFUSION = frozenset({"diffusion_gemma", "llada2_moe"})
 _SENTENCE_FILES = frozenset(
     {"modules.json", "config_sentence_transformers.json", "1_Pooling/config.json"}
 )
@@ -38,5 +40,7 @@ def kind_of(config: dict[str, Any], file_names: Collection[str], name: str = "")
         return ModelKind.RERANK
     if model_type in _ENCODERS or _SENTENCE_FILES.intersection(file_names) or "embedding" in name:
         return ModelKind.EMBEDDING
+    if model_type in _DIFFUSION:
+        return ModelKind.DIFFUSION
     takes_images = config.get("vision_config") and _PROCESSOR_FILES.intersection(file_names)
     return ModelKind.VISION if takes_images and is_in_mlx_vlm(model_type) else ModelKind.TEXT
