@@ -8,6 +8,7 @@ import asyncio
 import gc
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from inference.backend.loader.resident import ResidentWeights
 from inference.core.concurrency import Executor
@@ -75,6 +76,16 @@ class Backend:
             if is_diffusion(path):
                 return profile_diffusion_model(path, dtype, self.trusts_remote_code)
             return profile_model(path, dtype, trust_remote_code=self.trusts_remote_code)
+
+        return await self.executor.run(job)
+
+    async def head_tensors(self, config: dict[str, Any], names: list[str]) -> set[str] | None:
+        """Which of a checkpoint's tensors are its draft head's. None if no such head can run."""
+
+        def job() -> set[str] | None:
+            from inference.backend.compat.drafters import bundled_head_tensors
+
+            return bundled_head_tensors(config, names)
 
         return await self.executor.run(job)
 

@@ -227,6 +227,12 @@ class ModelProfile:
     def can_quantize_kv(self) -> bool:
         return any(layer.with_kv_bits(KV_BITS[0]) != layer for layer in self.layers)
 
+    def with_drafter(self, size: int) -> "ModelProfile":
+        """The profile with `size` more bytes on the head, which a plain step does not read."""
+        return replace(
+            self, head_weights=self.head_weights + size, head_inactive=self.head_inactive + size
+        )
+
     def with_kv_bits(self, kv_bits: KvBits | None) -> "ModelProfile":
         """The same model with quantized KV, and the scratch to dequantize one layer."""
         if not kv_bits:

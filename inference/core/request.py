@@ -208,6 +208,7 @@ class EngineRequest:
     max_tokens: int
     sampling: SamplingParams = field(default_factory=SamplingParams)
     seed: int = 0
+    is_seeded: bool = False  # Whether the client chose `seed`, and so expects the reply to repeat.
     choice: int = 0
     end_tokens: Tokens = ()
     alternatives: int = 0  # Top logprobs to report with each token.

@@ -95,8 +95,22 @@ class SpeculativeConfig:
     """Where a pipeline's draft tokens come from."""
 
     lookup: bool = True
-    model: str | None = None  # A draft model, in place of prompt lookup.
+    model: str | None = None  # A draft model or draft head that is a model of its own.
     sparse_prefill: float | None = None  # The share of a long prompt to keep, chosen by `model`.
+    has_bundled_head: bool = False  # Whether the head in the model's own checkpoint is used.
+    is_automatic: bool = False  # Whether the drafter was found, not named, and so is optional.
+    why: str = ""  # Why these, for users.
+
+    @property
+    def has_weights(self) -> bool:
+        return self.has_bundled_head or self.model is not None
+
+    @property
+    def name(self) -> str:
+        """What is in use, as users see it."""
+        return (
+            "mtp" if self.has_bundled_head else self.model or ("lookup" if self.lookup else "off")
+        )
 
 
 @dataclass(frozen=True)

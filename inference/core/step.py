@@ -76,7 +76,7 @@ class StepKind(StrEnum):
     PREFILL = "prefill"  # Fills caches. Only what a draft head needs returns to the head.
     SCORE = "score"  # A prefill whose logprobs are wanted.
     DECODE = "decode"  # One token of each row, from which the next is sampled.
-    VERIFY = "verify"  # One row that may end in draft tokens. Each gets a sample after it.
+    VERIFY = "verify"  # Rows of equal width that may end in draft tokens, each sampled after.
 
 
 @dataclass(frozen=True)

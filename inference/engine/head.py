@@ -22,8 +22,7 @@ from inference.scheduler.memory import MemoryAllocator, MemoryManager
 from inference.scheduler.scheduler import Scheduler, SchedulerConfig
 from inference.scheduler.sequence import Sequence
 from inference.spec_decode.decoder import SpeculativeDecoder
-from inference.spec_decode.draft_length import DraftLengthPolicy
-from inference.spec_decode.proposers import Proposer
+from inference.spec_decode.proposers import MAX_DRAFTED_ROWS, Drafting
 
 StepResult = list[list[OutputToken]] | Failure  # The tokens of each row.
 # A whole model whose decode steps take less than this keeps one more queued, so that the MLX thread
@@ -53,7 +52,7 @@ class Engine:
 
     It sends steps to the next stage through `send`, and is given each back, in order, through
     `receive`. Without `send` it is a ring of one stage. Without `allocator`, memory has no limit.
-    Without `disk_tier`, the prefix cache is in memory alone. Without `proposer`, no drafts run.
+    Without `disk_tier`, the prefix cache is in memory alone. Without `drafting`, no drafts run.
     Without `helper`, it prefills every prompt itself.
     """
 
@@ -65,8 +64,7 @@ class Engine:
         send: Callable[[Packet], None] | None = None,
         allocator: MemoryAllocator | None = None,
         disk_tier: DiskTier | None = None,
-        proposer: Proposer | None = None,
-        policy: DraftLengthPolicy | None = None,
+        drafting: Drafting | None = None,
         helper: PrefillHelper | None = None,
     ) -> None:
         self._shard, self._executor = shard, executor
@@ -97,12 +95,15 @@ class Engine:
             helper,
             self._report_prefill,
         )
+        self._drafting = drafting = drafting or Drafting()
+        drafted_rows = MAX_DRAFTED_ROWS if shard.supports_batched_speculation else 1
         self._speculation = SpeculativeDecoder(
             scheduler,
-            proposer if shard.supports_speculation else None,
-            policy or DraftLengthPolicy(),
+            drafting,
+            max_rows=drafted_rows if shard.supports_speculation else 0,
             is_trimmable=shard.prefix_costs.is_trimmable,
             has_room=self._prefix_cache.has_room,
+            is_step_back=lambda: bool(self._returned),
         )
 
     async def generate(
@@ -189,8 +190,13 @@ class Engine:
     def stats(self) -> EngineStats:
         scheduler, speculation = self._scheduler, self._speculation
         stats = self._stats.read(len(scheduler.active), scheduler.num_waiting, _now())
+        drafter = self._drafting.drafter
         return replace(
-            stats, drafted_tokens=speculation.num_drafted, accepted_tokens=speculation.num_accepted
+            stats,
+            drafted_tokens=speculation.num_drafted,
+            accepted_tokens=speculation.num_accepted,
+            drafter_failure=drafter.failure if drafter else "",
+            can_speculate=self._shard.supports_speculation,
         )
 
     def stop_newest(self, failure: Failure) -> None:
@@ -214,7 +220,7 @@ class Engine:
         while True:
             self._wake.clear()
             unread = await self._take_returned()
-            step = await self._schedule()
+            step = await self._speculation.schedule()
             if step and step.kind is StepKind.DECODE:
                 await self._run(step, then_record=unread)
                 continue
@@ -226,9 +232,6 @@ class Engine:
                 if self._is_split:
                     await prebuild_graphs(self._shard, self._executor)
                 await self._wake.wait()
-
-    async def _schedule(self) -> Step | None:
-        return await self._speculation.schedule() or self._scheduler.schedule()
 
     async def _run(self, step: Step, then_record: _ReturnedStep | None = None) -> None:
         """Run the head's layers of `step`, and send it on."""
@@ -269,7 +272,8 @@ class Engine:
             for sequence in returned.sequences:
                 self._finish(sequence, result)
             self._prefix_cache.on_step_failed(returned.step, returned.sequences)
-            return
+            result = [[] for _ in returned.sequences]
+        before = self._stats.tokens
         for sequence, row, tokens in zip(
             returned.sequences, returned.step.rows, result, strict=True
         ):
@@ -277,8 +281,8 @@ class Engine:
                 self._report_prefill(sequence, row.start + len(row.tokens))
             if tokens and not sequence.is_finished:
                 self._append_tokens(sequence, returned.step.kind, tuple(tokens))
-        if any(result):
-            await self._speculation.on_tokens_recorded()
+        count = self._stats.tokens - before
+        await self._speculation.on_step_recorded(returned.step, returned.sequences, count)
 
     async def _take_returned(self) -> _ReturnedStep | None:
         """Record the oldest step that is back, or return it if its tokens can be read later."""
@@ -295,7 +299,7 @@ class Engine:
             step.kind is StepKind.DECODE
             and not packet.error
             and all(sequence.has_begun_reply for sequence in returned.sequences)
-            and not self._speculation.needs_last_token()
+            and not self._speculation.needs_last_token(returned.sequences)
         )
         if not can_wait:
             await self._record(returned, self._read(returned))
@@ -352,8 +356,8 @@ class Engine:
             return
         if failure:
             sequence.outputs.close(failure)
-        self._speculation.on_finish(sequence, is_kv_valid=not failure)
-        self._prefix_cache.on_finish(sequence, is_kv_valid=not failure)
+        is_kv_valid = self._speculation.on_finish(sequence, is_kv_valid=not failure)
+        self._prefix_cache.on_finish(sequence, is_kv_valid=is_kv_valid)
         self._scheduler.finish(sequence)
         self._memory.notify()
         self._wake.set()

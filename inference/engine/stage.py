@@ -36,6 +36,10 @@ class LoadedShard(Protocol):
         """On the head: whether a step of several tokens gives what a step for each would."""
 
     @property
+    def supports_batched_speculation(self) -> bool:
+        """On the head: whether that holds for a batch too, whose rows can be rewound apart."""
+
+    @property
     def prefill_costs(self) -> PrefillCosts:
         """On the head: what the model's prefill steps cost."""
 

@@ -24,6 +24,8 @@ class EngineStats:
     cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    drafter_failure: str = ""  # Why the draft model or draft head is not in use after all.
+    can_speculate: bool = True  # Whether the model passed its trial with draft tokens.
 
 
 class StatsCollector:

@@ -91,6 +91,7 @@ class InputProcessor:
                 max_tokens=max_tokens,
                 sampling=sampling,
                 seed=seed,
+                is_seeded=request.seed is not None,
                 end_tokens=end_tokens,
                 alternatives=request.logprobs or 0,
                 score_prompt=request.echo and request.logprobs is not None,

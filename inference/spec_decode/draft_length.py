@@ -1,61 +1,242 @@
 """How many tokens a step should verify, from recent acceptance and step times. It reads no clock.
 
-A step's width is its number of input tokens: one that is known, and then drafts. A streak is the
-number of tokens in a row that the proposer has just got right.
+A step's width is its number of input tokens in each row: those that are known, and then drafts. A
+streak is the number of tokens in a row that a proposer has just got right. Gains and losses are
+counted in plain decode steps.
 """
 
-import math
+import itertools
+import operator
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-WIDTHS = (1, 2, 4, 8, 16)  # Few, since a device prepares its kernels anew for each.
+WIDTHS = (2, 3, 4, 5, 6, 8, 12, 16)  # Few, since a device prepares its kernels anew for each.
 LONGEST_STREAK = 8  # Longer ones count as this.
-MIN_SPEEDUP = 1.1  # Over plain decoding, for drafts to be used.
-MIN_CHANCE_TO_FOLLOW = 0.5
-ASSUMED_DOUBLING_COST = 1.1  # How much longer a step of twice the width takes, until it is timed.
-TIME_DECAY = 0.998  # Wider steps' times decay, so that one that was slow once is tried again.
+MIN_SPEEDUP = 1.08  # Over plain decoding, for drafts to be used.
+MIN_CHANCE_TO_FOLLOW = 0.25  # That a step behind those in flight will be of use.
+MIN_CHANCE = 0.1  # A draft token that is less likely to be accepted is never sent.
+
+# Until they are timed, as shares of a plain step: one more token in a step, and drafting it.
+ASSUMED_TOKEN_COST, ASSUMED_DRAFT_COST = 0.04, 0.1
+# In a batch whose caches cannot be trimmed, tokens that are computed again take the places of draft
+# tokens. About this share of the gain is left, at any width and acceptance.
+UNTRIMMABLE_BATCH_SHARE = 0.65
+SAMPLES_NEEDED, SAMPLES_KEPT = 3, 9
+# The steps after which a time that has not been taken again is forgotten, and so is taken anew.
+PLAIN_LIFETIME, DRAFTING_LIFETIME = 256, 1024
+
+ALLOWANCE = 0.01  # What each step adds to a budget that is spent.
+MAX_VERIFY_BUDGET, MAX_TRIAL_BUDGET = 8.0, 16.0
+MAX_STEP_LOSS = 3.0  # A step that loses more was held up by something else.
+MAX_TRIAL_LOSS = 32.0
+TRIAL_EVERY = 32  # The fewest steps between trials of a drafter whose last token was wrong.
+GOOD_ACCEPTANCE = 0.9  # A drafter that would not pay even with this gets no trial.
 
 
-def _prior() -> list[float]:
-    return [(streak + 1) / (streak + 3) for streak in range(LONGEST_STREAK + 1)]
+class Load(NamedTuple):
+    """What a step's time depends on, besides its width."""
+
+    rows: int
+    running: int  # Sequences in the pipeline, in this step or not.
+
+
+class RowForecast(NamedTuple):
+    """One row of a coming step. A list has the chance that 1, 2, ... draft tokens all hold."""
+
+    known: int  # Tokens to compute before any draft: 1, and any that a rewind took back.
+    lookup: Sequence[float]
+    drafter: Sequence[float]
+
+
+class DraftPlan(NamedTuple):
+    """The width of a verify step, and whether the drafter runs for it."""
+
+    width: int
+    uses_drafter: bool
+
+
+class Acceptance:
+    """How often a proposer's next token is right, by its streak."""
+
+    def __init__(self, prior: Sequence[float]) -> None:
+        self._rates, self._counts = list(prior), [4] * len(prior)
+
+    def record(self, streak: int, is_accepted: bool) -> None:
+        at = min(streak, LONGEST_STREAK)
+        self._counts[at] = min(self._counts[at] + 1, 24)  # A mean at first, then a moving average.
+        self._rates[at] += (is_accepted - self._rates[at]) / self._counts[at]
+
+    def chances(self, streak: int, count: int) -> list[float]:
+        """The chance that the next 1, 2, ... `count` tokens are all right, while it is of use."""
+        rates = (self._rates[min(streak + at, LONGEST_STREAK)] for at in range(count))
+        products = itertools.accumulate(rates, operator.mul)
+        return list(itertools.takewhile(lambda chance: chance >= MIN_CHANCE, products))
+
+
+class _Times:
+    """The last few times of one kind of work. Their median ignores a compile or a stall."""
+
+    def __init__(self) -> None:
+        self._samples: deque[float] = deque(maxlen=SAMPLES_KEPT)
+        self._median: float | None = None
+        self._expiry = 0
+
+    def record(self, seconds: float, now: int, lifetime: int) -> None:
+        if now > self._expiry:
+            self._samples.clear()
+        self._samples.append(seconds)
+        is_known = len(self._samples) >= SAMPLES_NEEDED
+        self._median = statistics.median(self._samples) if is_known else None
+        self._expiry = now + lifetime
+
+    def seconds(self, now: int) -> float | None:
+        return self._median if now <= self._expiry else None
 
 
 @dataclass
 class DraftLengthPolicy:
-    """Moving averages of acceptance and of step times, and the width that they favour."""
+    """Measured acceptance and times, and the step that they favour.
 
-    acceptance: list[float] = field(default_factory=_prior)  # Of the next draft token, by streak.
-    seconds: dict[int, float] = field(default_factory=dict)  # For a trip round the ring, by width.
-    _tried: set[int] = field(default_factory=set)
+    Predictions can be wrong, so two budgets bound the loss. One is for verify steps. The other is
+    for a drafter's trials, and its first reading of a prompt. Gains refill both, and otherwise each
+    grows by ALLOWANCE a step.
+    """
 
-    def record_outcome(self, streak: int, is_accepted: bool) -> None:
-        at = min(streak, LONGEST_STREAK)
-        weight = 0.03 if at == LONGEST_STREAK else 0.1
-        self.acceptance[at] += (is_accepted - self.acceptance[at]) * weight
+    lookup: Acceptance = field(
+        default_factory=lambda: Acceptance([(n + 1) / (n + 4) for n in range(LONGEST_STREAK + 1)])
+    )
+    drafter: Acceptance = field(default_factory=lambda: Acceptance([0.7] * (LONGEST_STREAK + 1)))
+    _step_times: defaultdict[tuple[Load, int], _Times] = field(
+        default_factory=lambda: defaultdict(_Times)
+    )
+    _draft_times: defaultdict[int, _Times] = field(default_factory=lambda: defaultdict(_Times))
+    _plain: dict[Load, float] = field(default_factory=dict)  # The last known, however old.
+    _has_run: set[tuple[int, int]] = field(default_factory=set)  # Rows and width; 0 for drafting.
+    _steps: int = 0
+    _last_drafted: int = 0
+    _verify_budget: float = MAX_VERIFY_BUDGET / 2
+    _trial_budget: float = MAX_TRIAL_BUDGET / 2
 
-    def record_time(self, width: int, seconds: float) -> None:
-        if width not in self._tried:  # The first step of a width may have compiled kernels.
-            self._tried.add(width)
-            return
-        mean = self.seconds.get(width, seconds)
-        self.seconds = {w: s * TIME_DECAY if w > width else s for w, s in self.seconds.items()}
-        self.seconds[width] = mean + (seconds - mean) * (0.5 if seconds < mean else 0.2)
+    # Decisions.
 
-    def width(self, streak: int) -> int:
-        """The width with the most expected tokens a second. 1 is plain decoding."""
-        if not self.seconds:
-            return 1
-        cost, rates = min(self.seconds.values()), {}
-        for width in WIDTHS:
-            if width > 1:
-                cost = max(cost, self.seconds.get(width, cost * ASSUMED_DOUBLING_COST))
-            rates[width] = sum(self._chance(streak, count) for count in range(width)) / cost
-        best = max(rates, key=rates.__getitem__)
-        return best if rates[best] > MIN_SPEEDUP * rates[1] else 1
+    def plan(
+        self, load: Load, rows: Sequence[RowForecast], widest: int, *, is_trimmable: bool
+    ) -> DraftPlan | None:
+        """The step with the most expected tokens a second, or None for one without drafts."""
+        has_drafts = any(row.lookup or row.drafter for row in rows)
+        if not has_drafts or self._verify_budget <= 0 or 1 not in (timed := self._timed(load)):
+            return None
+        costs, least = _filled_in(timed, load.rows), min(row.known for row in rows)
+        plain, share = costs[1], 1.0
+        if not is_trimmable and len(rows) > 1:  # It is judged by its steady state.
+            rows, share = [row._replace(known=1) for row in rows], UNTRIMMABLE_BATCH_SHARE
+        per_draft = self._draft_times[load.rows].seconds(self._steps) or plain * ASSUMED_DRAFT_COST
+        widest = min(widest, max(2 * max(timed), least + 3))  # A guess far out could cost much.
+        best, best_rate, known = None, MIN_SPEEDUP * len(rows) / plain, rows[0].known
+        for width in (width for width in WIDTHS if least < width <= widest):
+            for uses_drafter in (False, True) if any(row.drafter for row in rows) else (False,):
+                expected = [_best_chances(row, width, uses_drafter) for row in rows]
+                tokens = len(rows) + share * sum(map(sum, expected))
+                seconds = costs[width] + uses_drafter * per_draft * (width - known)
+                if not is_trimmable and len(rows) == 1:
+                    # Computing tokens again is counted for the step whose rejection causes it.
+                    all_hold = expected[0][-1] if len(expected[0]) == width - known else 0
+                    seconds += (1 - all_hold) * (costs[(known + width + 1) // 2] - plain)
+                    seconds -= costs[known] - plain
+                if tokens / seconds > best_rate:
+                    best, best_rate = DraftPlan(width, uses_drafter), tokens / seconds
+        return best
 
-    def should_follow(self, streak: int, count: int) -> bool:
-        """Whether to send a step that is of use only if `count` more draft tokens are accepted."""
-        return self._chance(streak, count) >= MIN_CHANCE_TO_FOLLOW
+    def should_follow(self, chance: float) -> bool:
+        """Whether to send a step behind those in flight, which is of use with that chance."""
+        return chance >= MIN_CHANCE_TO_FOLLOW
 
-    def _chance(self, streak: int, count: int) -> float:
-        """The probability that the next `count` draft tokens are all accepted."""
-        return math.prod(self.acceptance[min(streak + i, LONGEST_STREAK)] for i in range(count))
+    @property
+    def may_start_drafter(self) -> bool:
+        """Whether the drafter may catch up with text that it has not read."""
+        return self._trial_budget > 0
+
+    def should_try_drafter(
+        self, load: Load, widest: int, *, is_trimmable: bool, was_right: bool
+    ) -> bool:
+        """Whether to have an unused drafter predict a token, only to learn its acceptance."""
+        is_due = self.may_start_drafter and self._steps - self._last_drafted >= TRIAL_EVERY
+        if not (is_due or was_right):
+            return False
+        self._last_drafted = self._steps
+        hoped = RowForecast(1, (), [GOOD_ACCEPTANCE**count for count in range(1, widest)])
+        return self.plan(load, [hoped] * load.rows, widest, is_trimmable=is_trimmable) is not None
+
+    # Measurements.
+
+    def record_plain(self, load: Load, seconds: float | None) -> None:
+        """Note a decode step, and the time since the one before if that was a decode step too."""
+        self._count_step()
+        if seconds:
+            times = self._step_times[load, 1]
+            times.record(seconds, self._steps, PLAIN_LIFETIME)
+            if known := times.seconds(self._steps):
+                self._plain[load] = known
+
+    def record_verify(self, load: Load, width: int, seconds: float, drafting: float) -> None:
+        """Note that a verify step took `seconds`, of which it waited `drafting` for its drafts."""
+        if seconds > drafting:
+            self._step_times[load, width].record(seconds - drafting, self._steps, DRAFTING_LIFETIME)
+
+    def record_yield(self, load: Load, width: int, tokens: int, seconds: float) -> None:
+        """Add what a verify step gained over plain decoding, or lost, to the budgets."""
+        self._count_step()
+        if (plain := self._plain.get(load)) and self._has_run_before(load.rows, width):
+            gain = max(tokens / load.rows - seconds / plain, -MAX_STEP_LOSS)
+            self._verify_budget = min(self._verify_budget + gain, MAX_VERIFY_BUDGET)
+            self._trial_budget = min(self._trial_budget + gain, MAX_TRIAL_BUDGET)
+
+    def record_drafting(self, rows: int, count: int, seconds: float) -> None:
+        """Note the drafter's time for `count` tokens of each row."""
+        self._last_drafted = self._steps
+        self._draft_times[rows].record(seconds / count, self._steps, DRAFTING_LIFETIME)
+
+    def record_trial(self, load: Load, seconds: float) -> None:
+        """Charge the drafter's time for a trial, or for catching up with unread text."""
+        self._last_drafted = self._steps
+        if (plain := self._plain.get(load)) and self._has_run_before(load.rows, 0):
+            self._trial_budget -= min(seconds / plain, MAX_TRIAL_LOSS)
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        self._verify_budget += ALLOWANCE * (self._verify_budget <= 0)
+        self._trial_budget += ALLOWANCE * (self._trial_budget <= 0)
+
+    def _has_run_before(self, rows: int, width: int) -> bool:
+        """Work of a new shape may compile kernels, which says nothing of what it costs."""
+        has_run = (rows, width) in self._has_run
+        self._has_run.add((rows, width))
+        return has_run
+
+    def _timed(self, load: Load) -> dict[int, float]:
+        """A step's seconds, for each width that has been timed lately."""
+        widths = range(1, WIDTHS[-1] + 1)
+        return {w: s for w in widths if (s := self._step_times[load, w].seconds(self._steps))}
+
+
+def _best_chances(row: RowForecast, width: int, uses_drafter: bool) -> Sequence[float]:
+    count = max(0, width - row.known)
+    return max(row.lookup[:count], row.drafter[:count] if uses_drafter else (), key=sum)
+
+
+def _filled_in(timed: dict[int, float], rows: int) -> dict[int, float]:
+    """Times for all widths: on a line between those that are timed, and never falling."""
+    plain, costs = timed[1], {1: timed[1]}
+    # Noise that made a step look slow must not rule out the wider ones too.
+    points = [(w, max(plain, min(s for v, s in timed.items() if v >= w))) for w in timed][1:]
+    last, last_cost = points[-1] if points else (1, plain)
+    # A step with any drafts pays for some things that a wider one does not pay for again.
+    slope = 0.75 * (last_cost - plain) / (last - 1) if points else plain * rows * ASSUMED_TOKEN_COST
+    points.append((WIDTHS[-1] + 1, last_cost + slope * (WIDTHS[-1] + 1 - last)))
+    for (low, low_cost), (high, high_cost) in itertools.pairwise([(1, plain), *points]):
+        for width in range(low + 1, high + 1):
+            costs[width] = low_cost + (high_cost - low_cost) * (width - low) / (high - low)
+    return costs

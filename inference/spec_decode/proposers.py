@@ -1,19 +1,26 @@
-"""Where draft tokens come from: the prompt itself, or a draft model beside the head."""
+"""Where draft tokens come from: the text so far, or a draft model or draft head on the head."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Protocol
 
+from cachetools import LRUCache
+
 from inference.core.concurrency import Executor
+from inference.core.failures import as_failure
 from inference.core.request import EngineRequest, Tokens, searchable
-from inference.core.spec import Dtype
+from inference.core.spec import Dtype, PipelineSpec, SpeculativeConfig
+from inference.spec_decode.draft_length import DraftLengthPolicy
 
 log = logging.getLogger(__name__)
 
-DRAFT_CONTEXT = 4096  # The most tokens in a draft's cache.
+MAX_DRAFTED_ROWS = 8  # With more running sequences than this, none speculates.
+DRAFT_CONTEXT = 4096  # The most tokens in a draft model's cache.
+HEAD_CONTEXT = 2048  # The most tokens of each sequence in a draft head's cache.
+MAX_FAILURES = 3  # In a row. A drafter is then not used again.
 
 NGRAM_SIZES = (2, 4, 8, 16, 32)  # The longest that is found wins, and of its matches the latest.
 
@@ -30,41 +37,78 @@ class DraftRequest:
 
 
 class Proposer(Protocol):
-    """Proposes the tokens that a sequence is likely to go on with."""
+    """Proposes the tokens that sequences are likely to go on with."""
 
     @property
-    def is_free(self) -> bool:
-        """Whether a draft costs so little that one can be tried at every token."""
+    def max_rows(self) -> int:
+        """How many sequences it can draft for at once."""
 
-    async def draft(self, request: DraftRequest) -> Tokens:
-        """Up to the requested count of tokens. There may be none."""
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
+        """For each request, up to its count of tokens. There may be none. The counts are equal."""
 
 
-class DraftingShard(Protocol):
-    """A head that can also hold a draft model. All of this runs on the executor thread."""
+class Drafter(Protocol):
+    """A loaded draft model or draft head. Its `draft` runs on the executor thread."""
 
-    def load_draft(self, folder: Path, dtype: Dtype | None) -> None: ...
+    @property
+    def draft_rows(self) -> int:
+        """How many sequences it can draft for at once: 0 if it is not loaded."""
 
-    def draft(self, request: DraftRequest) -> Tokens: ...
+    @property
+    def draft_failure(self) -> str:
+        """Why it could not be loaded, if it was tried and could not."""
+
+    def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]: ...
+
+
+class DraftingShard(Drafter, Protocol):
+    """A head that can also hold a draft model or draft head. This runs on the executor thread."""
+
+    def load_draft(self, folder: Path, dtype: Dtype | None, config: SpeculativeConfig) -> None:
+        """Raises a Failure, unless the draft was chosen automatically and is merely unusable."""
 
     def attention(self, tokens: Tokens) -> list[float]:
         """How much the draft model attends to each of `tokens` as it begins to answer them."""
 
 
-@dataclass(frozen=True)
 class DraftModelProposer:
-    """Proposes with the head's draft model or draft head."""
+    """Proposes with the head's draft model or draft head, until that keeps failing."""
 
-    shard: DraftingShard
-    executor: Executor
-    is_free = False
+    def __init__(self, drafter: Drafter, executor: Executor) -> None:
+        self._drafter, self._executor = drafter, executor
+        self.max_rows, self.failure = drafter.draft_rows, drafter.draft_failure
+        self._failures = 0
 
-    async def draft(self, request: DraftRequest) -> Tokens:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
         try:
-            return await self.executor.run(self.shard.draft, request)
-        except Exception:  # The reply can go on without drafts.
-            log.warning("The draft model failed", exc_info=True)
-            return ()
+            drafted = await self._executor.run(self._drafter.draft, requests)
+        except Exception as error:  # The replies can go on without drafts.
+            log.warning("The drafter failed", exc_info=True)
+            self._failures += 1
+            if self._failures >= MAX_FAILURES:
+                self.max_rows, self.failure = 0, f"The drafter failed: {as_failure(error).message}"
+            return [() for _ in requests]
+        self._failures = 0
+        return drafted
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """A pipeline's proposers, and the policy that chooses between them at each step."""
+
+    lookup: Proposer | None = None  # It costs so little that it is asked at every step.
+    drafter: DraftModelProposer | None = None  # It runs only where it is expected to pay.
+    is_exact: bool = True  # Whether steps of any width give the same tokens, as in float32.
+    policy: DraftLengthPolicy = field(default_factory=DraftLengthPolicy)
+
+    @classmethod
+    def of(cls, spec: PipelineSpec, drafter: Drafter, executor: Executor) -> "Drafting":
+        config = spec.speculation
+        return cls(
+            PromptLookupProposer() if config.lookup else None,
+            DraftModelProposer(drafter, executor) if config.has_weights else None,
+            is_exact=spec.dtype == "float32",
+        )
 
 
 def reads_hidden_states(config: Mapping[str, Any]) -> bool:
@@ -77,16 +121,18 @@ def reads_hidden_states(config: Mapping[str, Any]) -> bool:
 class PromptLookupProposer:
     """Prompt lookup, or n-gram drafting: text that has begun to repeat goes on as it did."""
 
-    is_free = True
+    max_rows = MAX_DRAFTED_ROWS
 
     def __init__(self) -> None:
-        self._sequence, self._text = -1, ""
+        self._texts: LRUCache[int, str] = LRUCache(2 * MAX_DRAFTED_ROWS)  # By sequence.
 
-    async def draft(self, request: DraftRequest) -> Tokens:
-        if request.sequence != self._sequence:
-            self._sequence, self._text = request.sequence, ""
-        self._text += searchable(request.known[len(self._text) :])
-        text = self._text + searchable(request.draft_tokens)
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
+        return list(map(self._draft, requests))
+
+    def _draft(self, request: DraftRequest) -> Tokens:
+        text = self._texts.get(request.sequence, "")
+        self._texts[request.sequence] = text = text + searchable(request.known[len(text) :])
+        text += searchable(request.draft_tokens)
         return tuple(map(ord, continuation(text, request.count)))
 
 

@@ -72,6 +72,11 @@ def _print_models(cluster: dict[str, Any]) -> None:
                 for p in sorted(placements, key=lambda p: (p["model"], p["replica"]))
             ),
         )
+        for model, draft, why in sorted(
+            {(p["model"], p["draft"], p["draft_why"]) for p in placements}
+        ):
+            if why:
+                echo(f"Draft of {model}: {draft}. {why}")
     else:
         echo("No model is loaded. `node models` lists them, and a first request loads one.")
     if queue := cluster["queue"]:

@@ -29,6 +29,7 @@ from node.models.adapter_files import AdapterFiles
 from node.models.catalog import Catalog, notice_loss
 from node.models.disk_speed import DiskSpeeds
 from node.models.downloader import WeightDownloader
+from node.models.draft_heads import BundledHead, declares_head, head_bytes, may_hold_head
 from node.models.folder_comparison import FolderComparer
 from node.models.local_store import REMOVE, SUMMARY, LocalModel, LocalModelStore
 from node.models.storage.entry import StoreEntry
@@ -67,6 +68,9 @@ class ModelInfo:
     kind: ModelKind = ModelKind.TEXT
     speculation: SpeculativeConfig = field(default_factory=SpeculativeConfig)
     context: int = 0  # The most tokens that the model itself takes; 0 if it reads no text.
+    head: BundledHead = field(default_factory=BundledHead)
+    drafter_bytes: int = 0  # The part of `profile` that is the drafter's.
+    without_head: "ModelInfo | None" = None  # What to place if an optional head does not fit.
 
 
 class ModelRegistry:
@@ -93,6 +97,7 @@ class ModelRegistry:
         self._input_processors = VersionedCache[InputProcessor](MAX_CACHED_TOKENIZERS)
         self._summaries = VersionedCache[ModelSummary](MAX_CACHED_DESCRIPTIONS)
         self._profiles = VersionedCache[ModelProfile](MAX_CACHED_DESCRIPTIONS)
+        self._heads = VersionedCache[BundledHead](MAX_CACHED_DESCRIPTIONS)
         self._rank_profiles = VersionedCache[RankProfile | str](MAX_CACHED_DESCRIPTIONS)
         self._pulling = SingleFlight[PullResult]()
 
@@ -212,7 +217,8 @@ class ModelRegistry:
         context = card.context if kind.generates else 0
         if kind in (ModelKind.EMBEDDING, ModelKind.RERANK):
             context = await self._parse(read_input_limit, folder)
-        return ModelInfo(fingerprint, dtype, profile, kind, context=context)
+        head = await self._head(local, fingerprint, dtype) if kind.generates else BundledHead()
+        return ModelInfo(fingerprint, dtype, profile, kind, context=context, head=head)
 
     async def loaded_size(self, model: str, dtype: Dtype | None) -> int:
         """The bytes that all of the model's weights take in memory as `dtype`."""
@@ -250,6 +256,9 @@ class ModelRegistry:
             summary = await self._on_disk(summarize, folder, local.names)
             if kind_of(summary.config, summary.files, spec.model).generates:
                 unneeded = await self._backend.executor.run(self._unneeded_tensors, folder, shard)
+            if shard.start == 0 and spec.speculation.has_bundled_head:
+                head = await self._head(local, spec.fingerprint, spec.dtype)
+                unneeded = {tensor for tensor in unneeded if tensor[1] not in head.tensors}
             wanted = pieces_in({name: tensors[name] for name in tensors.keys() - unneeded})
             local = await self._downloader.source(
                 revision, local, wanted, may_download=may_download
@@ -342,6 +351,21 @@ class ModelRegistry:
         may_download = self._catalog.may_download(local.model)
         await self._downloader.fill(local, wanted, may_download=may_download)
         return await self._backend.profile(folder, dtype)
+
+    async def _head(self, local: LocalModel, fingerprint: str, dtype: Dtype | None) -> BundledHead:
+        async def find() -> BundledHead:
+            config = (await self._on_disk(summarize, local.path, local.names)).config
+            names = [name for _, name in await self._on_disk(local.tensors)]
+            with malformed_as_unusable():
+                if not may_hold_head(config, names):
+                    return BundledHead()
+                is_declared, caches = declares_head(config), head_bytes(config, dtype)
+            if (tensors := await self._backend.head_tensors(config, names)) is None:
+                return BundledHead(is_declared, is_supported=False)
+            size = await self._on_disk(loaded_size, local.path, local.names, dtype, tensors)
+            return BundledHead(is_declared, True, frozenset(tensors), size + caches)
+
+        return await self._heads.get((local.model, dtype), fingerprint, find)
 
     async def _despite_losses(self, work: Callable[[], Awaitable[T]]) -> T:
         """Do `work`, and again if a peer that it asks is lost: the rest may have the files too."""

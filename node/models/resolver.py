@@ -2,16 +2,16 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from inference.core.adapters import AdapterRevision
 from inference.core.failures import Failure, FailureKind
 from inference.core.request import Request
-from inference.core.spec import Dtype, SpeculativeConfig
+from inference.core.spec import SpeculativeConfig
 from inference.processing.input_processor import InputProcessor
-from inference.spec_decode.proposers import DRAFT_CONTEXT, reads_hidden_states
+from inference.spec_decode.proposers import reads_hidden_states
 from node.cluster.inventory import ModelRevision
 from node.cluster.view import ClusterView
+from node.models import draft_heads
 from node.models.adapter_files import base_of
 from node.models.registry import ModelInfo, ModelRegistry
 from node.models.storage.manifest import malformed_as_unusable
@@ -159,7 +159,7 @@ class ModelResolver:
 
 
 class DraftResolver:
-    """Finds the draft model that a model's settings name, checks it, and counts its memory."""
+    """Finds a model's drafter, named in its settings or its own head, and counts its memory."""
 
     def __init__(
         self, settings: Settings, resolver: ModelResolver, registry: ModelRegistry
@@ -170,13 +170,14 @@ class DraftResolver:
         """How the settings say that `model` gets its draft tokens."""
         settings = self._settings.of(model)
         name = settings.draft.strip()
-        if name.lower() in ("lookup", "off"):
-            return SpeculativeConfig(
-                lookup=name.lower() == "lookup", sparse_prefill=settings.sparse_prefill
-            )
-        return SpeculativeConfig(
-            model=self._resolver.resolve(name), sparse_prefill=settings.sparse_prefill
+        config = SpeculativeConfig(
+            sparse_prefill=settings.sparse_prefill, why="Its settings say so."
         )
+        if name.lower() == "auto":
+            return replace(config, is_automatic=True, why="")
+        if name.lower() in ("lookup", "off"):
+            return replace(config, lookup=name.lower() == "lookup")
+        return replace(config, model=self._resolver.resolve(name))
 
     async def with_draft(self, model: str, info: ModelInfo) -> ModelInfo:
         """`info` with its speculative config, and the draft model's memory added to the head's.
@@ -189,6 +190,8 @@ class DraftResolver:
         if not (draft := speculation.model):
             if speculation.sparse_prefill:
                 raise _draft_unusable(model, "sparse_prefill needs a language model as the draft")
+            if speculation.is_automatic:
+                return await self._with_own_head(model, info, speculation)
             return replace(info, speculation=speculation)
         try:
             config = (await registry.summary(draft)).config
@@ -200,15 +203,51 @@ class DraftResolver:
             raise _draft_unusable(
                 model, f"sparse_prefill needs a language model, and {draft!r} is none"
             )
-        weights, profile = await registry.loaded_size(draft, info.dtype), info.profile
+        return _with_drafter(info, speculation, await self._size_of(draft, info))
+
+    async def _with_own_head(
+        self, model: str, info: ModelInfo, automatic: SpeculativeConfig
+    ) -> ModelInfo:
+        """`info` with the model's head, bundled or in a sibling, or else with why it has none."""
+
+        def lookup_only(why: str) -> ModelInfo:
+            return replace(info, speculation=replace(automatic, why=why))
+
+        if (head := info.head).tensors:
+            why = "Its checkpoint has a multi-token prediction head."
+            speculation, size = replace(automatic, has_bundled_head=True, why=why), head.size
+        elif sibling := await self._sibling_head(model, info):
+            why = f"{sibling[0]!r} is its draft head."
+            speculation, size = replace(automatic, model=sibling[0], why=why), sibling[1]
+        elif not head.is_declared:
+            return lookup_only("It has no draft head.")
+        elif not head.is_supported:
+            return lookup_only("mlx-vlm cannot run the draft head of this architecture.")
+        else:
+            return lookup_only(
+                "Its config declares a draft head, which its checkpoint lacks. If the head is in "
+                "a sibling -MTP- repository, pull that, and load the model again."
+            )
+        without = lookup_only("Its draft head is left out, since the memory for it is not free.")
+        return replace(_with_drafter(info, speculation, size), without_head=without)
+
+    async def _sibling_head(self, model: str, info: ModelInfo) -> tuple[str, int] | None:
+        """The id and bytes of a head for `model` that the cluster has. None is downloaded."""
+        registry = self._registry
+        for sibling in draft_heads.sibling_heads(model, registry.ids()):
+            with suppress(Failure), malformed_as_unusable():
+                head, target = [(await registry.summary(each)).config for each in (sibling, model)]
+                if reads_hidden_states(head) and draft_heads.fits_target(head, target):
+                    return sibling, await self._size_of(sibling, info)
+        return None
+
+    async def _size_of(self, draft: str, info: ModelInfo) -> int:
+        config = (await self._registry.summary(draft)).config
+        weights = await self._registry.loaded_size(draft, info.dtype)
         with malformed_as_unusable():
-            size = weights + _kv_bytes_per_token(config, info.dtype) * DRAFT_CONTEXT
-        profile = replace(
-            profile,
-            head_weights=profile.head_weights + size,
-            head_inactive=profile.head_inactive + size,
-        )
-        return replace(info, profile=profile, speculation=speculation)
+            if reads_hidden_states(config):
+                return weights + draft_heads.head_bytes(config, info.dtype)
+            return weights + draft_heads.draft_model_bytes(config, info.dtype)
 
     async def _check_tokenizers(self, model: str, draft: str) -> None:
         processors = [await self._registry.input_processor(each) for each in (model, draft)]
@@ -220,14 +259,10 @@ class DraftResolver:
             raise _draft_unusable(model, f"its draft, {draft!r}, has another tokenizer")
 
 
-def _kv_bytes_per_token(config: dict[str, Any], dtype: Dtype | None) -> int:
-    """A draft's KV bytes per token, from its config: a draft head cannot be built alone."""
-    text = config | (config.get("text_config") or {})
-    hidden, heads = text.get("hidden_size") or 0, text.get("num_attention_heads") or 1
-    width = (text.get("num_key_value_heads") or heads) * (text.get("head_dim") or hidden // heads)
-    values = int(text.get("kv_lora_rank") or 2 * width) * int(text.get("num_hidden_layers") or 1)
-    stored = dtype or text.get("dtype") or text.get("torch_dtype")
-    return values * (4 if stored == "float32" else 2)
+def _with_drafter(info: ModelInfo, speculation: SpeculativeConfig, size: int) -> ModelInfo:
+    """`info` with a drafter that takes `size` bytes on the head."""
+    profile = info.profile.with_drafter(size)
+    return replace(info, profile=profile, speculation=speculation, drafter_bytes=size)
 
 
 def _adapter_unusable(why: str) -> Failure:

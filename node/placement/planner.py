@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from inference.core.concurrency import within
 from inference.core.failures import Failure, FailureKind
@@ -92,7 +93,26 @@ class Planner:
         `is_a_move` says that the model is loaded already. A move is refused unless it makes room
         for the prompt now, whereas a first load may wait for busy models to go idle. The nodes in
         `excluding` get no stage, and `restrict` narrows the memory that may be used or freed.
+
+        A draft head that nobody named is left out if it would take another node, or evict a model.
         """
+        plan = partial(self._propose, request, is_a_move, excluding, restrict)
+        lean = await plan(info.without_head or info)
+        if info.without_head:
+            with suppress(Failure):
+                full = await plan(info)
+                if _costs_no_more(full, lean):
+                    return full
+        return lean
+
+    async def _propose(
+        self,
+        request: PlaceModel,
+        is_a_move: bool,
+        excluding: Collection[str],
+        restrict: Callable[[ClusterMemory], ClusterMemory],
+        info: ModelInfo,
+    ) -> Proposal:
         model, view = request.model, self._view
         kv_bits, context = self._kv_bits(model, info.profile), self._context(model, info)
         profile = await self.cluster_profile(model, info)
@@ -257,6 +277,14 @@ class Planner:
         """The nodes that would take work, but are not connected to all the other workers."""
         workers = self._view.workers()
         return [n for n in self._view.nodes.values() if n.takes_work and n.id not in workers]
+
+
+def _costs_no_more(full: Proposal, lean: Proposal) -> bool:
+    """Whether `full` needs no more nodes than `lean`, and evicts no model that `lean` spares."""
+    evicted, anyway = ({victim.pipeline for victim in each.victims} for each in (full, lean))
+    if any(footprint.experts for footprint in full.spec.footprints):
+        return False  # The memory is better spent on experts.
+    return len(full.spec.stages) <= len(lean.spec.stages) and evicted <= anyway
 
 
 def _numerics(spec: PipelineSpec) -> object:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from inference.core.concurrency import together
 from inference.core.footprint import KvBits, RankProfile
@@ -42,14 +43,14 @@ async def find_groups(
         raise tensor_mode_unavailable(
             model, f"only models that generate text token by token can, and its kind is {info.kind}"
         )
-    if info.speculation.model:
+    if info.speculation.model and not info.speculation.is_automatic:
         raise tensor_mode_unavailable(
             model, "its settings name a draft model, which needs a pipeline"
         )
     sizes = range(2, min(len(nodes), MAX_RANKS) + 1)
     by_size = {size: await registry.rank_profile(model, info, size) for size in sizes}
     rank_profiles = {
-        n: profile.with_kv_bits(kv_bits)
+        n: _with_drafter(profile, info.drafter_bytes).with_kv_bits(kv_bits)
         for n, profile in by_size.items()
         if isinstance(profile, RankProfile)
     }
@@ -62,6 +63,11 @@ async def find_groups(
     return TensorGroupOptions(
         model, info.profile.with_kv_bits(kv_bits), rank_profiles, offers, takes_images
     )
+
+
+def _with_drafter(rank: RankProfile, size: int) -> RankProfile:
+    """Every rank holds the whole of a draft head."""
+    return replace(rank, profile=rank.profile.with_drafter(size))
 
 
 def serve_offers(view: ClusterView, rpc: Rpc) -> None:

@@ -48,7 +48,7 @@ def _lowercase(value: object) -> object:
 
 
 def _draft_from_bool(value: object) -> object:
-    return ("lookup" if value else "off") if isinstance(value, bool) else value
+    return ("auto" if value else "off") if isinstance(value, bool) else value
 
 
 def _storable(value: Any) -> Any:
@@ -129,9 +129,7 @@ class ModelSettings(Defaults):
     replicas: ReplicaCount = "auto"
     offload: bool = False
     kv_bits: Annotated[KvBits | Literal["off"] | None, BeforeValidator(_lowercase)] = None
-    draft: Annotated[str, BeforeValidator(_draft_from_bool)] = Field(
-        default="lookup", pattern=r"\S"
-    )
+    draft: Annotated[str, BeforeValidator(_draft_from_bool)] = Field(default="auto", pattern=r"\S")
     sparse_prefill: float | None = Field(default=None, gt=0, lt=1)
     profiles: dict[str, Defaults] = {}
 

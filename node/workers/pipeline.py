@@ -26,7 +26,7 @@ from inference.engine.head import Engine
 from inference.engine.stage import StageShard
 from inference.engine.stats import EngineStats
 from inference.scheduler.scheduler import SchedulerConfig
-from inference.spec_decode.proposers import DraftModelProposer, PromptLookupProposer
+from inference.spec_decode.proposers import Drafting
 from inference.spec_decode.sparse_prefill import sparsify_prompt
 from node.base.tasks import Lifetime
 from node.cluster import messages
@@ -288,7 +288,6 @@ class Pipeline:
         spec, split = self.spec, len(self.spec.stages) > 1
         on_cpu = self._view.own.device.kind == "cpu"
         executor = self._stage.executor
-        lookup = PromptLookupProposer() if spec.speculation.lookup else None
         config = SchedulerConfig.of(
             stages=len(spec.stages),
             devices=spec.devices,
@@ -307,7 +306,7 @@ class Pipeline:
             self._stage.outbox.put if split else None,
             self._allocator,
             disk_tier,
-            DraftModelProposer(shard, executor) if spec.speculation.model else lookup,
+            Drafting.of(spec, shard, executor),
             helper=self._sharing,
         )
         await together(engine.run(), self._sharing.run() if self._sharing else receive_from_ring())

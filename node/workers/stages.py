@@ -144,8 +144,13 @@ class HeldStage:
             stage = spec.stages[self._index]
             shard = Shard(stage.start, stage.stop, spec.dtype, spec.kv_bits, self._footprint)
             folder = await registry.shard_folder(spec, shard)
+            draft_folder = folder if self._index == 0 or spec.group else None
+            if draft_folder and spec.speculation.model:
+                draft_folder = await registry.whole_folder(spec.speculation.model)
+            elif not spec.speculation.has_bundled_head:
+                draft_folder = None
             if spec.group:
-                await self._run_rank(folder, shard)
+                await self._run_rank(folder, shard, draft_folder)
                 return
             disk_tiers = self._manager.disk_tiers
             disk = None if spec.is_prefill_only else disk_tiers.disk
@@ -156,9 +161,9 @@ class HeldStage:
             await self._manager.limit_memory()
             self.shard = await backend.load(folder, shard, self.resident, disk)
             await self.resize_experts(self._expert_pool)
-            if self._index == 0 and (draft := spec.speculation.model):
-                folder = await registry.whole_folder(draft)
-                await self.executor.run(self.shard.load_draft, folder, spec.dtype)
+            if draft_folder:
+                load_draft = self.shard.load_draft
+                await self.executor.run(load_draft, draft_folder, spec.dtype, spec.speculation)
             self.offloader = KVOffloader(self.shard, self.executor, disk, disk_tiers)
         else:
             folder = await registry.whole_folder(spec.model)
@@ -172,7 +177,7 @@ class HeldStage:
             await race(self._run_steps(self.shard), self.offloader.offload_forever())
         await asyncio.Future()
 
-    async def _run_rank(self, folder: Path, shard: Shard) -> None:
+    async def _run_rank(self, folder: Path, shard: Shard, draft_folder: Path | None) -> None:
         """Run a rank's process. It counts as loaded once it is ready to join its group."""
 
         async def prepare() -> None:
@@ -189,6 +194,7 @@ class HeldStage:
             self.weights if manager.wire else 0,
             manager.backend.trusts_remote_code,
             (str(disk.folder.absolute()), disk.limit) if disk else None,
+            str(draft_folder.absolute()) if draft_folder else None,
         )
         self.rank = rank = RankProcess(config)
         await rank.start(manager.disk_tiers)

@@ -2,7 +2,8 @@
 
 - `serving`: time to first token, throughput and memory, against mlx_lm.server.
 - `tensor`: decode speed with tensor parallelism, against mlx_lm.server's.
-- `links`: the cost of network delay and of more stages, and the gain from speculative decoding.
+- `links`: the cost of network delay and of more stages, and the gain from prompt lookup.
+- `speculation`: decode speed with a draft head or a draft model. `replay` makes its GPU model.
 - `crossing`: the time that a packet takes from one stage to the next.
 - `pauses`: a reply's pause when a node freezes, and false alarms on a bad link.
 - `prefix_cache`: time to first token with a cached prefix, and the cost of the disk tier.

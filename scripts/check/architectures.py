@@ -15,7 +15,7 @@ import os
 import random
 import sys
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -40,8 +40,8 @@ from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest, SamplingParams, Tokens
 from inference.core.step import is_batched_prefill
 from inference.scheduler.scheduler import SchedulerConfig
-from inference.spec_decode.draft_length import DraftLengthPolicy
-from inference.spec_decode.proposers import DraftRequest
+from inference.spec_decode.draft_length import DraftLengthPolicy, DraftPlan, Load, RowForecast
+from inference.spec_decode.proposers import MAX_DRAFTED_ROWS, DraftRequest
 from scripts.dev.local_ring import LocalRing, local_ring
 
 # These cannot be split: each loops over its layers, or uses early layers' outputs until the end.
@@ -80,10 +80,14 @@ class AlwaysDraftPolicy(DraftLengthPolicy):
 
     tokens: int = 3
 
-    def width(self, streak: int) -> int:
-        return self.tokens
+    def plan(
+        self, load: Load, rows: Sequence[RowForecast], widest: int, *, is_trimmable: bool
+    ) -> DraftPlan | None:
+        least = min(row.known for row in rows)
+        width = min(least + self.tokens - 1, widest)
+        return DraftPlan(width, uses_drafter=True) if width > least else None
 
-    def should_follow(self, streak: int, draft_tokens: int) -> bool:
+    def should_follow(self, chance: float) -> bool:
         return True
 
 
@@ -93,9 +97,12 @@ class OracleProposer:
 
     replies: dict[Tokens, list[OutputToken]]  # By prompt.
     is_wrong_at: Callable[[int], bool] = lambda position: position % 5 == 0
-    is_free = True
+    max_rows = MAX_DRAFTED_ROWS
 
-    async def draft(self, draft_request: DraftRequest) -> Tokens:
+    async def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
+        return list(map(self._draft, requests))
+
+    def _draft(self, draft_request: DraftRequest) -> Tokens:
         prompt = draft_request.request.prompt
         text = [*prompt, *(token.id for token in self.replies.get(prompt, ()))]
         start = len(draft_request.known) + len(draft_request.draft_tokens)

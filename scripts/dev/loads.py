@@ -91,7 +91,7 @@ def random_prompt(count: int) -> str:
 
 async def stream(
     server: Server,
-    prompt: str,
+    prompt: str | list[int],
     tokens: int,
     temperature: float = 1,
     on_text: Callable[[], object] = lambda: None,

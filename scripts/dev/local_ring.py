@@ -12,7 +12,7 @@ from inference.core.concurrency import Mailbox
 from inference.core.footprint import KvBits
 from inference.core.outputs import OutputToken
 from inference.core.request import EngineRequest
-from inference.core.spec import Dtype, Shard
+from inference.core.spec import Dtype, Shard, SpeculativeConfig
 from inference.core.step import Block, Packet
 from inference.engine.head import Engine
 from inference.engine.stage import StageShard, run_stage
@@ -20,7 +20,7 @@ from inference.prefix_cache.disk import DiskCache
 from inference.prefix_cache.manager import DiskTier, PrefillHelper
 from inference.scheduler.scheduler import SchedulerConfig
 from inference.spec_decode.draft_length import DraftLengthPolicy
-from inference.spec_decode.proposers import DraftModelProposer, Proposer
+from inference.spec_decode.proposers import Drafting, DraftModelProposer, Proposer
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,12 @@ async def local_ring(
     policy: DraftLengthPolicy | None = None,
     disk_tier: DiskTier | None = None,
     helper: PrefillHelper | None = None,
+    bundled_head: bool = False,
 ) -> AsyncIterator[LocalRing]:
     """Load the model in `folder` as a pipeline, and run it until the context exits.
 
     `bounds` is 0, the cuts, and the number of layers. `draft` is a proposer, or the folder of a
-    draft model.
+    draft model. `bundled_head` drafts with the head in the model's own checkpoint too.
     """
     parts = (Shard(start, stop, dtype, kv_bits) for start, stop in pairwise(bounds))
     shards = [await backend.load(folder, part, disk=disk) for part in parts]
@@ -87,11 +88,15 @@ async def local_ring(
     send = edges[0].put if shards[1:] else None
     if disk:
         disk_tier = _DiskTier(backend, shards, disk, salt=f"{folder} {kv_bits}")
-    if isinstance(draft, Path):
-        await backend.executor.run(shards[0].load_draft, draft, dtype)
-        draft = DraftModelProposer(shards[0], backend.executor)
+    lookup, draft_folder = (None, draft) if isinstance(draft, Path) else (draft, None)
+    drafter = None
+    if draft_folder or bundled_head:
+        speculation = SpeculativeConfig(has_bundled_head=bundled_head)
+        await backend.executor.run(shards[0].load_draft, draft_folder or folder, dtype, speculation)
+        drafter = DraftModelProposer(shards[0], backend.executor)
+    drafting = Drafting(lookup, drafter, dtype in (None, "float32"), policy or DraftLengthPolicy())
     engine = Engine(
-        shards[0], backend.executor, scheduler_config, send, None, disk_tier, draft, policy, helper
+        shards[0], backend.executor, scheduler_config, send, None, disk_tier, drafting, helper
     )
 
     async def return_to_head() -> None:

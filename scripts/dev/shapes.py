@@ -33,6 +33,13 @@ SHAPES: dict[str, tuple[dict[str, Any], str]] = {
         | {"vocab_size": 151936, "tie_word_embeddings": False, "rope_theta": 1e7},
         "bfloat16",
     ),
+    "tiny": (  # To try a benchmark out.
+        _LLAMA
+        | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8}
+        | {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 2048}
+        | {"tie_word_embeddings": False},
+        "float32",
+    ),
     "400mb": (
         _LLAMA
         | {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 16}

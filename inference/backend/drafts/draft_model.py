@@ -1,7 +1,7 @@
 """Drafts with a small language model that has the target model's tokenizer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -23,7 +23,8 @@ LOOKAHEAD_TOKENS = 4  # Generated for sparse prefill, which sums their attention
 class DraftModel:
     """The DraftRunner for a separate language model. Its cache holds one sequence at a time."""
 
-    taps: tuple[int, ...] = ()
+    taps: tuple[str, ...] = ()
+    max_rows = 1
 
     def __init__(self, model: Any, vocabulary: int) -> None:
         """`vocabulary` is the target model's size. The two may be padded differently."""
@@ -33,10 +34,15 @@ class DraftModel:
         self._checkpoint: CacheCheckpoint | None = None  # After the last known token but one.
         self._sequence, self._start = -1, 0  # `_start` is the first cached token's position.
 
-    def observe_hidden_states(self, row: Row, taps: Arrays) -> None:
+    def observe(self, rows: Mapping[int, Row], taps: Arrays) -> None:
         """A draft model needs none of the target's hidden states."""
 
-    def draft(self, request: DraftRequest) -> Tokens:
+    def free(self, sequence: int) -> None:
+        if sequence == self._sequence:
+            self._caches, self._checkpoint = [], None
+
+    def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
+        (request,) = requests
         self._catch_up(request)
         # With the target's own random keys, the two agree as often as their distributions do.
         sampler = Sampler(request.request, self._vocabulary)
@@ -46,7 +52,7 @@ class DraftModel:
             tokens = sample(self._logits(tokens, self._caches), [sampler], [position])
             mx.async_eval(tokens)
             draft_tokens.append(tokens)
-        return tuple(as_list(mx.concatenate(draft_tokens)))
+        return [tuple(as_list(mx.concatenate(draft_tokens)))]
 
     def attention(self, tokens: Tokens) -> list[float]:
         """Each token's greatest attention weight in any head, summed over a few greedy tokens."""

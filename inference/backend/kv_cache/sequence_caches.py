@@ -1,10 +1,11 @@
 """The caches of a stage's running sequences: batched to match each step, and rewound on demand."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 
+from inference.backend.compat import batch_rows
 from inference.backend.compat import layer_caches as adapter
 from inference.backend.compat.layer_caches import LayerCaches, parts, plain_parts
 from inference.core.step import Row, is_batched_prefill
@@ -36,6 +37,29 @@ class CacheCheckpoint:
                 adapter.trim_to(part, length)
 
 
+class BatchCheckpoint:
+    """The state of batched caches before a step with draft tokens, to which any row can return."""
+
+    def __init__(self, layer_caches: LayerCaches, starts: Sequence[int], width: int) -> None:
+        self._lengths = [start + width for start in starts]
+        recurrent = ((k, p) for k, p in parts(layer_caches).items() if adapter.is_recurrent(p))
+        self._states = {key: batch_rows.recurrent_state(part) for key, part in recurrent}
+
+    def restore(self, layer_caches: LayerCaches, lengths: Mapping[int, int]) -> None:
+        """Returns some rows to these lengths, in place.
+
+        If any part is not plain, a row can return only to where the step began.
+        """
+        wanted = [lengths.get(row, length) for row, length in enumerate(self._lengths)]
+        filled = {k: part for k, part in parts(layer_caches).items() if not adapter.is_empty(part)}
+        with_keys = [part for key, part in filled.items() if key not in self._states]
+        batch_rows.trim_rows(with_keys, self._lengths, wanted)
+        is_rewound = [row in lengths for row in range(len(wanted))]
+        for key in filled.keys() & self._states.keys():
+            batch_rows.restore_rows(filled[key], self._states[key], is_rewound)
+        self._lengths = wanted
+
+
 @dataclass(eq=False)
 class _Batch:
     """Sequences whose caches are stored together, one row each."""
@@ -44,6 +68,15 @@ class _Batch:
     sequences: list[int]
     layer_caches: LayerCaches
     has_run: bool = False  # Until it has, its caches may have any capacity.
+    checkpoint: BatchCheckpoint | None = None  # From before its last step, if that had drafts.
+    # The new lengths of rows, by index. They are applied together, as that copies the caches.
+    rewinds: dict[int, int] = field(default_factory=dict)
+
+    def apply_rewinds(self) -> None:
+        if self.rewinds:
+            assert self.checkpoint
+            self.checkpoint.restore(self.layer_caches, self.rewinds)
+            self.rewinds = {}
 
 
 class SequenceCaches:
@@ -71,6 +104,7 @@ class SequenceCaches:
         batch = self._batch_of[sequence]
         if len(batch.sequences) == 1:
             return batch.layer_caches
+        batch.apply_rewinds()
         return adapter.extract(batch.layer_caches, batch.sequences.index(sequence))
 
     def begin(self, sequence: int, layer_caches: LayerCaches, length: int) -> None:
@@ -87,12 +121,19 @@ class SequenceCaches:
 
     def rewind(self, sequence: int, length: int) -> None:
         """Drops a sequence's positions from `length` on, which held rejected draft tokens."""
-        *_, checkpoint = (c for c in self._checkpoints.pop(sequence) if c.length <= length)
-        checkpoint.restore(self._batch_of[sequence].layer_caches, length)
+        batch = self._batch_of[sequence]
+        if batch.checkpoint:
+            batch.rewinds[batch.sequences.index(sequence)] = length
+        else:
+            *_, checkpoint = (c for c in self._checkpoints.pop(sequence) if c.length <= length)
+            checkpoint.restore(batch.layer_caches, length)
         self._lengths[sequence] = length
 
-    def advance(self, rows: Sequence[Row]) -> LayerCaches:
-        """The batched caches of `rows`. Run the rows on them, and then call `drop_padding`."""
+    def advance(self, rows: Sequence[Row], *, verifies: bool = False) -> LayerCaches:
+        """The batched caches of `rows`. Run the rows on them, and then call `drop_padding`.
+
+        A step that `verifies` draft tokens has no padding.
+        """
         for row in rows:
             if row.start != (length := self.length(row.sequence)):
                 raise ValueError(f"a step starts at position {row.start}; the cache has {length}")
@@ -110,9 +151,15 @@ class SequenceCaches:
         if len(rows) == 1 and (first.tokens or not batch.has_run):
             adapter.grow_in_steps(layer_caches, first.start, self.length(first.sequence))
         batch.has_run = True
+        if len(rows) == 1:
+            self._update_checkpoints(first, layer_caches)
+            return layer_caches
         for row in rows:
-            self._update_checkpoints(row, layer_caches)
-        if is_batched_prefill(rows):
+            self._checkpoints.pop(row.sequence, None)
+        if verifies:
+            starts = [row.start for row in rows]
+            batch.checkpoint = BatchCheckpoint(layer_caches, starts, len(first.tokens))
+        elif is_batched_prefill(rows):
             adapter.pad_rows(layer_caches, [len(row.tokens) for row in rows])
         return layer_caches
 
@@ -132,10 +179,13 @@ class SequenceCaches:
 
     def _gather(self, sequences: list[int]) -> _Batch:
         """Regroups the caches so that one batch has exactly `sequences`, in that order."""
-        current = self._batch_of[sequences[0]]
-        if current.sequences == sequences:
+        involved = {self._batch_of[sequence] for sequence in sequences}
+        for batch in involved:
+            batch.apply_rewinds()
+            batch.checkpoint = None
+        if (current := self._batch_of[sequences[0]]).sequences == sequences:
             return current
-        for batch in {self._batch_of[sequence] for sequence in sequences}:
+        for batch in involved:
             self._filter(batch, sequences)
         if len(sequences) == 1:
             return self._batch_of[sequences[0]]

@@ -61,6 +61,12 @@ class ModelCapabilities:
         return trial_results(self.miniature_spec).supports_speculation
 
     @property
+    def supports_batched_speculation(self) -> bool:
+        """Whether that holds for a batch too, and its rows can be rewound apart."""
+        passed = trial_results(self.miniature_spec).supports_batched_speculation
+        return passed and self.supports_batching
+
+    @property
     def prefix_costs(self) -> PrefixCosts:
         costs = PrefixCosts.of(self.profile.layers)
         return replace(costs, window=self.window, sees_later_images=self.has_cross_attention)

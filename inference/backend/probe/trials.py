@@ -20,7 +20,7 @@ import mlx.core as mx
 
 from inference.backend.compat import layer_caches as adapter
 from inference.backend.compat.graphs import uncompiled
-from inference.backend.kv_cache.sequence_caches import CacheCheckpoint
+from inference.backend.kv_cache.sequence_caches import BatchCheckpoint, CacheCheckpoint
 from inference.backend.probe.miniature import VOCABULARY, WINDOW, MiniatureSpec
 from inference.core.time_sharing import job_context, off_thread, yield_turn
 
@@ -44,6 +44,7 @@ class TrialResults(NamedTuple):
     supports_batching: bool = False
     supports_speculation: bool = False
     supports_batched_prefill: bool = False
+    supports_batched_speculation: bool = False
 
 
 @cache
@@ -77,11 +78,11 @@ def try_miniature(miniature_spec: MiniatureSpec) -> TrialResults:
     for seed, device in enumerate((mx.Device(mx.cpu), mx.default_device())):
         with job_context(partial(mx.stream, device)), job_context(uncompiled), _ignoring_errors():
             trial = _Trial(miniature_spec.build(seed), seed)
-            parts = trial.batched, trial.speculative, trial.batched_prefill
+            parts = trial.batched, trial.speculative, trial.batched_prefill, trial.batched_drafts
             results = TrialResults(
                 *(passed or _passes(part) for passed, part in zip(results, parts, strict=True))
             )
-        if all(results):
+        if all(results[:3]):  # The last alone is not worth a second miniature.
             break
     return results
 
@@ -131,6 +132,18 @@ class _Trial:
             self._run([text[:2]], layer_caches)
             checkpoint.restore(layer_caches, checkpoint.length)
             yield _agree(self._run([text[1:]], layer_caches)[0], self._expected[row][1:])
+
+    def batched_drafts(self) -> Iterator[bool]:
+        """Verifies tokens in a batch, and rewinds one row. Yields whether each step was right."""
+        batch = adapter.merge([self._copy_of_prefilled(0), self._copy_of_prefilled(1)])
+        yield not any(map(adapter.is_model_specific, adapter.leaves(self._prefilled[0])))
+        checkpoint = BatchCheckpoint(batch, _PROMPT_LENGTHS[:2], 3)
+        logits = self._run([self._texts[0][::-1][:3], self._texts[1][:3]], batch)
+        yield _agree(logits[1], self._expected[1][:3])
+        checkpoint.restore(batch, {0: _PROMPT_LENGTHS[0]})
+        logits = self._run([self._texts[0][:2], self._texts[1][3:5]], batch)
+        yield _agree(logits.flatten(0, 1), [*self._expected[0][:2], *self._expected[1][3:5]])
+        yield self._step(batch, {0: 2, 1: 5})
 
     def _copy_of_prefilled(self, row: int) -> adapter.LayerCaches:
         return copy.deepcopy(self._prefilled[row])

@@ -18,9 +18,11 @@ from inference.backend.adapters.pool import AdapterPool, is_adapter_input
 from inference.backend.base.arrays import Arrays
 from inference.backend.compat.hooks import Layer, intercept
 from inference.backend.compat.layer_caches import (
+    KVCacheProxy,
     LayerCaches,
     PartKey,
     append_blank_tokens,
+    holds_keys,
     leaves,
     make_layer_caches,
     shift_token_count,
@@ -35,6 +37,11 @@ _TAP_PREFIX = "tap:"
 def tap_name(layer: int) -> str:
     """The name of the side input that carries a layer's hidden states to a draft head."""
     return f"{_TAP_PREFIX}{layer}"
+
+
+def kv_tap_name(layer: int) -> str:
+    """Likewise for the step's keys and values in that layer: [batch, tokens, heads, 2 * width]."""
+    return f"{_TAP_PREFIX}kv:{layer}"
 
 
 def taps_in(side_inputs: Arrays) -> Arrays:
@@ -146,11 +153,11 @@ class LayerRange:
         for cache_index, part_index in self._shadows:
             append_blank_tokens(list(leaves(layer_caches[cache_index]))[part_index], rows, length)
 
-    def prepare_taps(self, layers: Iterable[int]) -> None:
-        """Hooks these layers so that a forward can ask for their hidden states."""
+    def prepare_taps(self, names: Iterable[str]) -> None:
+        """Hooks layers so that a forward can ask for these taps."""
         if not self.is_whole:  # A split model's layers are all intercepted already.
             return
-        for index in set(layers):
+        for index in {int(name.rpartition(":")[2]) for name in names}:
             intercept(self.model.layers[index], partial(_call_and_tap, index))
 
     def sends(self, path: str) -> bool:
@@ -238,9 +245,25 @@ class LayerRange:
         forward.parent.switch(result)
 
 
+class _TappedCache(KVCacheProxy):
+    """Wraps a part for one layer's call, and records the keys and values that it is given."""
+
+    def __init__(self, part: Any, taps: Arrays, name: str) -> None:
+        super().__init__(part)
+        self._taps, self._name = taps, name
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+        self._taps[self._name] = mx.concatenate([keys, values], axis=-1).swapaxes(1, 2)
+        return super().update_and_fetch(keys, values)
+
+
 def _call_and_tap(index: int, layer: Layer, *args: Any, **kwargs: Any) -> Any:
-    """Calls a layer, and records its hidden states if the running forward asks for them."""
-    result, taps = layer(*args, **kwargs), getattr(getcurrent(), "taps", None)
+    """Calls a layer, and records whichever of its taps the running forward asks for."""
+    taps = getattr(getcurrent(), "taps", None)
+    if taps and (name := kv_tap_name(index)) in taps:
+        args = tuple(_TappedCache(a, taps, name) if holds_keys(a) else a for a in args)
+        kwargs = {k: _TappedCache(a, taps, name) if holds_keys(a) else a for k, a in kwargs.items()}
+    result = layer(*args, **kwargs)
     if taps and tap_name(index) in taps:
         taps[tap_name(index)] = copy.copy(next(leaves(result)))
     return result

@@ -21,7 +21,7 @@ from inference.backend.compat.layer_caches import (
 )
 from inference.backend.kv_cache.block_pool import BlockPool
 from inference.backend.kv_cache.sequence_caches import SequenceCaches
-from inference.backend.split.forward import LayerRange, PausedForward, tap_name
+from inference.backend.split.forward import LayerRange, PausedForward
 from inference.backend.split.intermediates import (
     InputPlaceholders,
     IntermediateTensors,
@@ -41,7 +41,7 @@ from inference.core.step import (
     width_of,
 )
 from inference.core.time_sharing import is_shared, yield_turn
-from inference.spec_decode.proposers import DRAFT_CONTEXT
+from inference.spec_decode.proposers import HEAD_CONTEXT, MAX_DRAFTED_ROWS
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class ModelRunner:
         self._throttle = LayerThrottle(footprint, sorted(layer_range.filled))
         self.caches = SequenceCaches(layer_range.make_layer_caches)
         self.can_prebuild = can_prebuild
-        self.taps: tuple[int, ...] = ()  # On the head: the layers whose results a drafter reads.
+        self.taps: tuple[str, ...] = ()  # On the head: the names of those that a drafter reads.
         self._layer_range, self._block_pool = layer_range, block_pool
         self._prebuilt: dict[_Sequences, _PrebuiltGraph] = {}
         # The input layout of the last decode step, by batch size.
@@ -136,7 +136,7 @@ class ModelRunner:
 
         The logits, `[batch, tokens, vocabulary]`, are still being computed. A prefill has none.
         """
-        layer_caches = self.caches.advance(step.rows)
+        layer_caches = self._advance(step)
         side_inputs = self._with_cross_attention(
             _sequences(step), self._side_inputs(step.rows, tokens)
         )
@@ -144,9 +144,9 @@ class ModelRunner:
         self._settle(step, layer_caches)
         _evaluate_in_turn(self._throttle.rounds(step, layer_caches))
         if step.kind is StepKind.PREFILL:
-            mx.eval(states(layer_caches))
+            mx.eval(states(layer_caches), forward.taps)
             return None, forward.taps
-        mx.async_eval(forward.result, states(layer_caches))
+        mx.async_eval(forward.result, states(layer_caches), forward.taps)
         return forward.result, forward.taps
 
     def run_on_tokens(self, step: Step, tokens: mx.array) -> tuple[PausedForward, bytes]:
@@ -204,7 +204,7 @@ class ModelRunner:
         ):
             self._discard_prebuilt(_sequences(step))
             return None
-        layer_caches = self.caches.advance(step.rows)
+        layer_caches = self._advance(step)
         del self._prebuilt[_sequences(step)]
         layer_caches[:] = (
             prebuilt.graph.layer_caches
@@ -219,7 +219,7 @@ class ModelRunner:
     def _build(
         self, step: Step, tokens: mx.array, side_inputs: Arrays, received: object = None
     ) -> _StepGraph:
-        layer_range, layer_caches = self._layer_range, self.caches.advance(step.rows)
+        layer_range, layer_caches = self._layer_range, self._advance(step)
         inputs = self._with_cross_attention(_sequences(step), side_inputs)
         forward = layer_range.run(
             tokens, layer_caches, received, inputs, eager=not self._throttle.may_apply(step)
@@ -231,6 +231,9 @@ class ModelRunner:
                 layer_caches, forward, LazyOutputs(tokens, None, bool, taps) if taps else None
             )
         return _StepGraph(layer_caches, forward, self._outputs(forward, side_inputs))
+
+    def _advance(self, step: Step) -> LayerCaches:
+        return self.caches.advance(step.rows, verifies=step.kind is StepKind.VERIFY)
 
     def _settle(self, step: Step, layer_caches: LayerCaches) -> None:
         """Drops a prefill's padding, and stops recurrent states from keeping its activations."""
@@ -260,8 +263,8 @@ class ModelRunner:
             else {}
         )
         remaining = rows[0].num_committed - rows[0].start - tokens.shape[1]
-        if len(rows) == 1 and remaining < DRAFT_CONTEXT // 2:
-            side_inputs |= {tap_name(layer): mx.zeros(0) for layer in self.taps}
+        if self.taps and len(rows) <= MAX_DRAFTED_ROWS and remaining < HEAD_CONTEXT // 2:
+            side_inputs |= dict.fromkeys(self.taps, mx.zeros(0))
         return side_inputs | self._layer_range.adapters.side_inputs(rows)
 
     def _with_cross_attention(self, sequences: _Sequences, side_inputs: Arrays) -> Arrays:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -17,13 +17,8 @@ from inference.backend.drafts.loading import DraftRunner, load_draft_runner
 from inference.backend.kv_cache.block_pool import BlockPool
 from inference.backend.probe.capabilities import ModelCapabilities
 from inference.backend.sampling.grammar import GrammarMatcher
-from inference.backend.sampling.sampler import (
-    Sampler,
-    SamplerOutput,
-    sample,
-    step_input_tokens,
-    verify,
-)
+from inference.backend.sampling.sampler import Sampler, step_input_tokens
+from inference.backend.sampling.steps import StepSamples, sample_step
 from inference.backend.split.forward import LayerRange, PausedForward, taps_in
 from inference.backend.split.intermediates import InputPlaceholders, IntermediateTensors
 from inference.backend.worker.model_runner import ModelRunner
@@ -32,7 +27,7 @@ from inference.core.failures import Failure, FailureKind, as_failure
 from inference.core.footprint import Footprint, PrefillCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EncoderMemory, EngineRequest, PlacedImage, Tokens
-from inference.core.spec import Dtype
+from inference.core.spec import Dtype, SpeculativeConfig
 from inference.core.step import Block, Packet, Step, StepKind, width_of
 from inference.core.time_sharing import before_switch
 from inference.prefix_cache.disk import LayerBlock
@@ -54,14 +49,14 @@ class _StepState:
     # On the head: paused until the last stage's result returns.
     forward: PausedForward | None = None
     placeholders: InputPlaceholders | None = None  # The arrays that will hold that result.
-    sampled: SamplerOutput | None = None
+    sampled: StepSamples | None = None
     is_launched: bool = False  # Whether the device has been given `sampled` to compute.
 
-    def resume(self, placeholders: InputPlaceholders) -> SamplerOutput:
+    def resume(self, placeholders: InputPlaceholders) -> StepSamples:
         """Builds the graph of the output head and of sampling, on the last stage's result."""
         assert self.forward is not None
         self.placeholders, logits = placeholders, self.forward.resume(placeholders.result)
-        self.forward, self.sampled = None, _sample_step(self.step, logits, self.samplers)
+        self.forward, self.sampled = None, sample_step(self.step, logits, self.samplers)
         return self.sampled
 
     def drop_forward(self) -> None:
@@ -92,6 +87,9 @@ class ModelShard:
         # Only the head schedules, and the trials behind these take seconds.
         self.supports_batching = layer_range.is_head and capabilities.supports_batching
         self.supports_speculation = layer_range.is_head and capabilities.supports_speculation
+        self.supports_batched_speculation = (
+            self.supports_speculation and capabilities.supports_batched_speculation
+        )
         self.prefill_costs = PrefillCosts.of(
             capabilities.profile,
             device_kind(),
@@ -99,6 +97,7 @@ class ModelShard:
         )
         self._layer_range = layer_range
         self._draft_runner: DraftRunner | None = None
+        self.draft_rows, self.draft_failure = 0, ""
         self.prefix_costs, self._block_pool = capabilities.prefix_costs, block_pool
         self._runner = ModelRunner(
             layer_range, block_pool, footprint, can_prebuild=capabilities.decodes_lazily
@@ -158,7 +157,7 @@ class ModelShard:
         tokens: list[list[OutputToken]] = [[] for _ in step.rows]
         if state.sampled and not state.error:
             with self._guard(state):
-                tokens = _read_tokens(step, state.sampled, state.samplers)
+                tokens = state.sampled.read_rows(state.samplers)
         if state.error:
             return Failure(FailureKind.INTERNAL, f"The model failed on this request: {state.error}")
         return tokens
@@ -184,19 +183,26 @@ class ModelShard:
                         raise RuntimeError("prebuilding its graph failed and is now off; ask again")
         runner.prebuild_on_placeholders()
 
-    def load_draft(self, folder: Path, dtype: Dtype | None) -> None:
-        with as_load_failure("The model's draft"):
-            self._draft_runner = load_draft_runner(
-                folder, dtype, self._layer_range.model, self.vocabulary
-            )
-            self._runner.taps = self._draft_runner.taps
-            self._layer_range.prepare_taps(self._draft_runner.taps)
+    def load_draft(self, folder: Path, dtype: Dtype | None, config: SpeculativeConfig) -> None:
+        try:
+            with as_load_failure("The model's draft"):
+                self._draft_runner = runner = load_draft_runner(
+                    folder, dtype, self._layer_range.model, self.vocabulary, config
+                )
+        except Failure as failure:
+            if not (config.is_automatic and failure.kind is FailureKind.MODEL_UNUSABLE):
+                raise
+            log.warning("%s", failure)
+            self.draft_failure = failure.message
+            return
+        self._runner.taps, self.draft_rows = runner.taps, runner.max_rows
+        self._layer_range.prepare_taps(runner.taps)
 
-    def draft(self, request: DraftRequest) -> Tokens:
+    def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
         assert self._draft_runner
         with self._failing_launched_steps():
-            draft_tokens = self._draft_runner.draft(request)
-        return tuple(min(token, self.vocabulary - 1) for token in draft_tokens)
+            drafted = self._draft_runner.draft(requests)
+        return [tuple(min(token, self.vocabulary - 1) for token in row) for row in drafted]
 
     def attention(self, tokens: Tokens) -> list[float]:
         assert self._draft_runner
@@ -283,6 +289,8 @@ class ModelShard:
         self._runner.free(step.free)
         for sequence in step.free:
             self._samplers.pop(sequence, None)
+            if self._draft_runner:
+                self._draft_runner.free(sequence)
 
     def _packet(self, state: _StepState, hidden: bytes) -> Packet:
         if state.error:  # A cache that is half updated must not reach the prefix cache.
@@ -305,7 +313,7 @@ class ModelShard:
             return hidden
         logits, taps = self._runner.run_whole(step, tokens)
         if logits is not None:
-            state.sampled = _sample_step(step, logits, state.samplers)
+            state.sampled = sample_step(step, logits, state.samplers)
             state.sampled.launch(with_logprobs=True)
             state.is_launched = True
         self._pass_taps_to_drafter(step, taps)
@@ -313,54 +321,11 @@ class ModelShard:
 
     def _pass_taps_to_drafter(self, step: Step, taps: Arrays) -> None:
         if taps and self._draft_runner:
-            self._draft_runner.observe_hidden_states(step.rows[0], taps)
+            live = {i: row for i, row in enumerate(step.rows) if row.sequence in self._samplers}
+            self._draft_runner.observe(live, taps)
 
     def _make_sampler(self, request: EngineRequest) -> Sampler:
         size = self.vocabulary
         constraint = GrammarMatcher(request, size, self._tokenizer) if request.grammar else None
         limiter = ReasoningLimiter(request, self._tokenizer()) if request.thinking_budget else None
         return Sampler(request, size, constraint, limiter)
-
-
-def _sample_step(step: Step, logits: mx.array, samplers: list[Sampler]) -> SamplerOutput:
-    """Chooses a step's tokens, lazily, from logits `[batch, tokens, vocabulary]`.
-
-    A scoring step takes the request's own next tokens, a verify step the accepted draft tokens and
-    one more, and a decode step one token for each row.
-    """
-    if step.kind is StepKind.SCORE:
-        (row,), request = step.rows, samplers[0].request
-        following = (request.prompt + request.reply)[row.start + 1 :][: len(row.tokens)]
-        logits, tokens = logits[0].astype(mx.float32), mx.array(following)
-    elif step.kind is StepKind.VERIFY:
-        (row,), (sampler,) = step.rows, samplers
-        last = max(
-            0, row.num_committed - 1 - row.start
-        )  # The first token whose successor is unknown.
-        logits = logits[0, last:].astype(mx.float32)
-        tokens = verify(logits, sampler, row.start + last + 1, row.tokens[last + 1 :])
-        logits = logits[: tokens.size]
-    else:
-        logits = logits[:, -1].astype(mx.float32)
-        tokens = sample(logits, samplers, [row.start + 1 for row in step.rows])
-    return SamplerOutput.of(
-        logits, tokens, max(sampler.request.alternatives for sampler in samplers)
-    )
-
-
-def _read_tokens(
-    step: Step, sampled: SamplerOutput, samplers: list[Sampler]
-) -> list[list[OutputToken]]:
-    """Waits for the sampled tokens, and returns each row's."""
-    top_counts = [sampler.request.alternatives for sampler in samplers]
-    if step.kind is not StepKind.DECODE:
-        *tokens, last = sampled.read(top_counts * sampled.tokens.size)
-        constraint = samplers[0].grammar_matcher if step.kind is StepKind.VERIFY else None
-        return [[*tokens, _with_error(last, constraint)]]
-    rows = zip(sampled.read(top_counts), samplers, strict=True)
-    return [[_with_error(token, sampler.grammar_matcher)] for token, sampler in rows]
-
-
-def _with_error(token: OutputToken, constraint: GrammarMatcher | None) -> OutputToken:
-    """Attaches the grammar's error, if it has one, to `token`."""
-    return replace(token, error=constraint.error) if constraint and constraint.error else token

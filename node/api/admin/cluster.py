@@ -125,7 +125,7 @@ def describe_placement(placement: PipelineStatus, view: ClusterView) -> Json:
         "why": current_reason(view, spec),
         "kv_bits": spec.kv_bits,
         "adapters": list(placement.adapters),
-        "draft": spec.speculation.model or ("lookup" if spec.speculation.lookup else "off"),
+        **_describe_draft(placement),
         "activity": _describe_activity(placement, nodes),
     }
     if placement.prefill:
@@ -137,6 +137,16 @@ def describe_placement(placement: PipelineStatus, view: ClusterView) -> Json:
     if placement.phase is Phase.LOADING:
         described["progress"] = vars(progress_of(placement, nodes.values()))
     return described | ({"why_whole": spec.why_whole} if spec.why_whole else {})
+
+
+def _describe_draft(placement: PipelineStatus) -> Json:
+    """The drafter in use, and why. It may not be the one that was planned."""
+    config, stats = placement.spec.speculation, placement.stats
+    if config.lookup and not stats.can_speculate:
+        return {"draft": "off", "draft_why": "This architecture cannot verify draft tokens."}
+    if stats.drafter_failure:
+        return {"draft": "lookup", "draft_why": stats.drafter_failure}
+    return {"draft": config.name, "draft_why": config.why}
 
 
 def _describe_stages(spec: PipelineSpec) -> list[Json]:

@@ -72,11 +72,13 @@ def tensors_of(manifest_files: Iterable[ManifestFile]) -> dict[tuple[str, str], 
     }
 
 
-def loaded_size(folder: Path, names: Iterable[str], dtype: Dtype | None) -> int:
-    """The bytes that the weights take in memory, with floats converted to `dtype` if given."""
+def loaded_size(
+    folder: Path, names: Iterable[str], dtype: Dtype | None, only: Collection[str] | None = None
+) -> int:
+    """The bytes that the tensors, or `only` some, take in memory, as `dtype` if that is given."""
     float_bytes = None if dtype is None else 4 if dtype == "float32" else 2
     headers = (read_file(folder, name).head for name in filter(files.is_weights, names))
-    return sum(pieces.loaded_size(header, float_bytes) for header in headers)
+    return sum(pieces.loaded_size(header, float_bytes, only) for header in headers)
 
 
 def unsplit_profile(size: int) -> ModelProfile:

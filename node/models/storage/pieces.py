@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -90,11 +90,11 @@ def tensors_in(name: str, header: bytes, size: int) -> dict[str, list[Piece]]:
     }
 
 
-def loaded_size(header: bytes, float_bytes: int | None) -> int:
-    """The bytes of a file's tensors in memory, with floats of `float_bytes` each if given."""
+def loaded_size(header: bytes, float_bytes: int | None, only: Container[str] | None = None) -> int:
+    """The bytes of a file's tensors, or `only` some, in memory, with floats of `float_bytes`."""
     total = 0
     for tensor, fields in json.loads(header[LENGTH_BYTES:]).items():
-        if tensor != "__metadata__":
+        if tensor != "__metadata__" and (only is None or tensor in only):
             (start, stop), stored = fields["data_offsets"], _FLOAT_BYTES.get(fields.get("dtype"))
             total += (stop - start) // stored * (float_bytes or stored) if stored else stop - start
     return total

@@ -4,6 +4,7 @@ This is on the path of every step, so it is a one-way byte stream with no replie
 MLX thread. The nodes relay the bytes without decoding them.
 """
 
+import logging
 import os
 import weakref
 from collections import deque
@@ -15,14 +16,20 @@ import msgpack
 from inference.core.failures import Failure, FailureKind
 from inference.core.footprint import PrefillCosts, PrefixCosts
 from inference.core.outputs import OutputToken
-from inference.core.request import EngineRequest
+from inference.core.request import EngineRequest, Tokens
 from inference.core.step import Packet, Step
-from inference.engine.stage import LoadedShard
+from inference.engine.stage import StageShard
+from inference.spec_decode.proposers import DraftRequest
 from node.cluster.methods import Codec
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _STEP, _PACKET = Codec[Step](Step), Codec[Packet](Packet)
+# Of each DraftRequest: its sequence, the known tokens not sent before, its drafts and its count.
+_DraftRows = list[tuple[int, list[int], Tokens, int]]
+_DRAFT_ROWS = Codec[_DraftRows](_DraftRows)
 
 
 def rank_lost(why: str) -> Failure:
@@ -36,9 +43,11 @@ class BroadcastingShard:
     rank waits for them, and they are buffered to travel with the next call.
     """
 
-    def __init__(self, shard: LoadedShard, send: Callable[[bytes], None]) -> None:
+    def __init__(self, shard: StageShard, send: Callable[[bytes], None]) -> None:
         self._shard, self._send, self._requests = shard, send, RequestCodec()
         self._buffered = b""
+        self.draft_rows, self.draft_failure = shard.draft_rows, shard.draft_failure
+        self._known: dict[int, int] = {}  # By sequence: how many of its tokens the others have.
 
     @property
     def vocabulary(self) -> int:
@@ -51,6 +60,10 @@ class BroadcastingShard:
     @property
     def supports_speculation(self) -> bool:
         return self._shard.supports_speculation
+
+    @property
+    def supports_batched_speculation(self) -> bool:
+        return self._shard.supports_batched_speculation
 
     @property
     def prefill_costs(self) -> PrefillCosts:
@@ -70,7 +83,20 @@ class BroadcastingShard:
 
     def begin(self, step: Step, requests: Sequence[EngineRequest]) -> Packet:
         self._broadcast("begin", _STEP.encode(step), self._requests.encode(requests))
+        for sequence in step.free:
+            self._known.pop(sequence, None)
         return _checked(self._shard.begin(step, requests))
+
+    def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
+        """Every rank drafts, since the output head that a draft head uses may be divided."""
+        rows = [
+            (r.sequence, r.known[self._known.get(r.sequence, 0) :], r.draft_tokens, r.count)
+            for r in requests
+        ]
+        self._known |= {r.sequence: len(r.known) for r in requests}
+        encoded = self._requests.encode([r.request for r in requests])
+        self._broadcast("draft", _DRAFT_ROWS.encode(rows), encoded)
+        return self._shard.draft(requests)
 
     def finish(self, packet: Packet) -> None:
         self._buffered += msgpack.packb(("finish", _PACKET.encode(packet)))
@@ -97,9 +123,10 @@ class BroadcastingShard:
 class BroadcastFollower:
     """Repeats the calls of rank 0's BroadcastingShard on another rank's shard."""
 
-    def __init__(self, shard: LoadedShard) -> None:
+    def __init__(self, shard: StageShard) -> None:
         self._shard, self._requests = shard, RequestCodec()
         self._calls = msgpack.Unpacker()
+        self._known: dict[int, list[int]] = {}  # The tokens of each sequence that has drafted.
 
     def feed(self, data: bytes) -> None:
         """Run the calls that `data` completes. The stream may be cut at any byte."""
@@ -107,7 +134,9 @@ class BroadcastFollower:
         for call in self._calls:
             match call:
                 case ["begin", step, requests]:
-                    _checked(self._shard.begin(_STEP.decode(step), self._requests.decode(requests)))
+                    self._begin(_STEP.decode(step), self._requests.decode(requests))
+                case ["draft", rows, requests]:
+                    self._draft(_DRAFT_ROWS.decode(rows), self._requests.decode(requests))
                 case ["finish", packet]:
                     self._shard.finish(_PACKET.decode(packet))
                 case ["read", step]:
@@ -120,6 +149,21 @@ class BroadcastFollower:
                     self._shard.close()
                 case _:
                     raise rank_lost("got an unknown call")
+
+    def _begin(self, step: Step, requests: Sequence[EngineRequest]) -> None:
+        for sequence in step.free:
+            self._known.pop(sequence, None)
+        _checked(self._shard.begin(step, requests))
+
+    def _draft(self, rows: _DraftRows, requests: Sequence[EngineRequest]) -> None:
+        asked = []
+        for (sequence, new, draft_tokens, count), request in zip(rows, requests, strict=True):
+            (known := self._known.setdefault(sequence, [])).extend(new)
+            asked.append(DraftRequest(sequence, request, known, draft_tokens, count))
+        try:
+            self._shard.draft(asked)
+        except Exception:  # Rank 0 fails in the same way, and goes on without these drafts.
+            log.warning("The drafter failed", exc_info=True)
 
 
 # The keys of a step's requests, the requests not sent before, and the keys to forget first.

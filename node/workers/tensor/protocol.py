@@ -31,6 +31,7 @@ class WorkerConfig:
     wired: int  # How much memory macOS must not page out or compress.
     trust_remote_code: bool
     disk: tuple[str, int] | None  # The folder of the prefix cache's disk tier, and its limit.
+    draft_folder: str | None = None  # Every rank holds the draft head, and runs it in step.
 
 
 @dataclass(frozen=True)

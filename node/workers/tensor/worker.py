@@ -14,12 +14,12 @@ from inference.core.concurrency import race, within
 from inference.core.failures import Failure
 from inference.core.spec import MemoryUse
 from inference.engine.head import Engine
-from inference.engine.stage import LoadedShard
+from inference.engine.stage import StageShard
 from inference.engine.stats import EngineStats
 from inference.prefix_cache.disk import DiskCache, salt_of
 from inference.prefix_cache.offloader import KVOffloader
 from inference.scheduler.scheduler import SchedulerConfig
-from inference.spec_decode.proposers import PromptLookupProposer
+from inference.spec_decode.proposers import Drafting
 from node.workers.tensor import protocol
 from node.workers.tensor.channel import READ_BYTES, WorkerChannel
 from node.workers.tensor.collective_rpc import BroadcastFollower, BroadcastingShard
@@ -44,7 +44,7 @@ class RankWorker:
     def __init__(self, channel: WorkerChannel, broadcast: socket.socket) -> None:
         self._channel, self._broadcast = channel, broadcast
         self._backend, self._resident, self._memory = Backend(), ResidentWeights(), MemoryUse()
-        self._shard: LoadedShard | None = None
+        self._shard: StageShard | None = None
         self._offloader: KVOffloader | None = None
         self._engine: Engine | None = None
         self._loaded = asyncio.Event()
@@ -87,6 +87,9 @@ class RankWorker:
             resident=self._resident,
             disk=disk,
         )
+        if config.draft_folder:
+            folder, spec = Path(config.draft_folder), config.spec
+            await executor.run(shard.load_draft, folder, spec.dtype, spec.speculation)
         self._offloader = offloader = KVOffloader(shard, executor, disk, RemotePeerDisks(channel))
         channel.serve(protocol.FETCH_BLOCKS, lambda request: offloader.fetch(*request))
         self._loaded.set()
@@ -94,19 +97,20 @@ class RankWorker:
             self._engine = self._make_engine(shard, disk)
             self._serve_engine(self._engine)
 
-    def _make_engine(self, shard: LoadedShard, disk: DiskCache | None) -> Engine:
+    def _make_engine(self, shard: StageShard, disk: DiskCache | None) -> Engine:
         spec, on_cpu = self._config.spec, self._device.kind == "cpu"
+        # The executor writes to the socket itself. The event loop could not be relied on to:
+        # a shard call may hold the GIL while it waits for the other ranks.
+        broadcasting = BroadcastingShard(shard, self._broadcast.sendall)
         return Engine(
-            # The executor writes to the socket itself. The event loop could not be relied on to:
-            # a shard call may hold the GIL while it waits for the other ranks.
-            BroadcastingShard(shard, self._broadcast.sendall),
+            broadcasting,
             self._backend.executor,
             SchedulerConfig.of(
                 stages=1, devices=1, supports_batching=shard.supports_batching, on_cpu=on_cpu
             ),
             allocator=RemoteAllocator(self._channel),
             disk_tier=RemoteDiskTier(self._channel, disk, salt_of(spec)) if disk else None,
-            proposer=PromptLookupProposer() if spec.speculation.lookup else None,
+            drafting=Drafting.of(spec, broadcasting, self._backend.executor),
         )
 
     def _serve_engine(self, engine: Engine) -> None:

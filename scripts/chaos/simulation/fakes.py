@@ -62,7 +62,8 @@ class ToyShard:
 
     vocabulary, supports_batching, prefix_costs = 256, True, PrefixCosts(12_000)
     prefill_costs = PrefillCosts()
-    supports_speculation, profile = True, PROFILE
+    supports_speculation, supports_batched_speculation, profile = True, True, PROFILE
+    draft_rows, draft_failure = 0, ""
 
     def __init__(
         self, step_error: Callable[[], str | None] = lambda: None, layers: range = range(1)
@@ -235,6 +236,9 @@ class ToyRegistry:
         self.fingerprint = "first"  # Of every model's files.
         self.describe_error: Exception | None = None  # Faults that a scenario injects.
         self.fetch_error: Exception | None = None
+
+    def ids(self) -> list[str]:
+        return []
 
     def sources(self, model: str) -> list[NodeState]:
         return list(self._view.nodes.values())

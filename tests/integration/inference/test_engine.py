@@ -16,7 +16,7 @@ from inference.scheduler.batching import demand_of
 from inference.scheduler.memory import MAX_WAIT_SECONDS, Shortage
 from inference.scheduler.scheduler import SchedulerConfig
 from inference.scheduler.sequence import Sequence
-from inference.spec_decode.proposers import PromptLookupProposer
+from inference.spec_decode.proposers import Drafting, PromptLookupProposer
 from scripts.chaos.simulation.clock import FakeTimeLoop
 from scripts.chaos.simulation.fakes import JOB_SECONDS, ToyBackend, ToyShard, reply_to
 
@@ -76,7 +76,7 @@ async def running(allocator, shard=None, proposer=None, slowdown=1.0, **sizes):
     config = SchedulerConfig(chunk=64, lone_chunk_size=64, block=32, **sizes)
     shard, backend = shard or ToyShard(), ToyBackend()
     backend.slowdown = slowdown
-    engine = Engine(shard, backend, config, None, allocator, proposer=proposer)
+    engine = Engine(shard, backend, config, None, allocator, drafting=Drafting(proposer))
     loop = asyncio.create_task(engine.run())
     yield engine
     await asyncio.sleep(5)

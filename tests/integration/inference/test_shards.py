@@ -102,10 +102,10 @@ def giving_nan(attend, self, x, mask, cache):
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
-        (operator.call, {"batching", "speculation", "batched_prefill"}),
+        (operator.call, {"batching", "speculation", "batched_prefill", "batched_speculation"}),
         (padding_as_positions, {"speculation"}),
         (attending_to_the_future, {"batching"}),
-        (ignoring_padding_in_prefill, {"batching", "speculation"}),
+        (ignoring_padding_in_prefill, {"batching", "speculation", "batched_speculation"}),
         (giving_nan, set()),
     ],
 )

@@ -1,25 +1,24 @@
-"""Speculation and sparse prefill: the policy alone, then real shards, then real nodes."""
+"""Speculation and sparse prefill: real shards, then real nodes."""
 
 import asyncio
-import importlib
 import json
 import random
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-import mlx.core as mx
 import pytest
-from mlx.utils import tree_flatten
 
 from inference.core.concurrency import together
 from inference.core.request import EngineRequest, SamplingParams
+from inference.core.spec import SpeculativeConfig
 from inference.scheduler.scheduler import SchedulerConfig
-from inference.spec_decode.draft_length import WIDTHS, DraftLengthPolicy
 from inference.spec_decode.proposers import DraftModelProposer, PromptLookupProposer, continuation
 from inference.spec_decode.sparse_prefill import ENDING, SPAN, sparsify_prompt
 from scripts.check.architectures import AlwaysDraftPolicy, OracleProposer, compare
 from scripts.dev.checkpoints import NEVER_END, write_tokenizer
 from scripts.dev.local_ring import local_ring
-from tests.support.models import BASE, BY_CACHE, LLAMA
+from tests.support.draft_heads import HEADS, QWEN, bundle_head, write_head
+from tests.support.models import BY_CACHE, LLAMA
 from tests.support.nodes import Nodes, cluster, send
 
 TINY_SCHEDULER = SchedulerConfig(chunk=8, lone_chunk_size=16, block=8, prefill_budget=8)
@@ -29,22 +28,6 @@ SAMPLINGS = (
     SamplingParams(temperature=0.9, top_p=0.9),
     SamplingParams(temperature=0.2, repetition_penalty=1.3, frequency_penalty=0.5),
 )
-HYBRID = BASE | {"model_type": "qwen3_5", "head_dim": 16, "partial_rotary_factor": 0.5}
-HYBRID |= {"linear_num_value_heads": 2, "linear_num_key_heads": 2, "linear_conv_kernel_dim": 3}
-HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "tie_word_embeddings": False}
-ONE_LAYER = BASE | {"num_hidden_layers": 1, "head_dim": 16}
-HEADS = {
-    "eagle3": (
-        LLAMA,
-        {"transformer_layer_config": ONE_LAYER, "draft_vocab_size": 320}
-        | {"eagle_aux_hidden_state_layer_ids": [1, 2, 4]},
-    ),
-    "qwen3_dflash": (
-        LLAMA,
-        ONE_LAYER | {"dflash_config": {"mask_token_id": 300, "target_layer_ids": [0, 2]}},
-    ),
-    "qwen3_5_mtp": ({"model_type": "qwen3_5", "text_config": HYBRID}, {"text_config": HYBRID}),
-}
 
 
 def prompt_of(length, seed=0):
@@ -57,25 +40,6 @@ def prompt_of(length, seed=0):
 )
 def test_lookup_goes_on_as_the_longest_match_did(text, draft):
     assert continuation(text, 4) == draft
-
-
-def settled(cost_of_width, right_share):
-    policy, draw = DraftLengthPolicy(), random.Random(0)
-    for _ in range(200):
-        for width in WIDTHS:
-            policy.record_time(width, cost_of_width(width))
-        for streak in range(9):
-            policy.record_outcome(streak, draw.random() < right_share)
-    return policy
-
-
-def test_drafts_grow_with_acceptance_and_latency_and_shrink_to_none():
-    def width(latency, right_share):
-        return settled(lambda width: latency + 0.004 * width, right_share).width(streak=2)
-
-    assert width(0.04, 0) == width(0, 0.9) == 1
-    assert 1 < width(0.04, 0.5) < width(0.04, 1) == 16
-    assert width(0.004, 0.85) < width(0.2, 0.85)
 
 
 @pytest.mark.parametrize("kind", BY_CACHE)
@@ -110,6 +74,13 @@ def test_draft_tokens_change_no_reply(backend, make_model, tmp_path, kind):
                 replies = await together(ring.reply(requests[1]), late(requests[2]))
                 for request, reply in zip(requests[1:], replies, strict=True):
                     compare(reply, plain[request.prompt], f"{kind}, joined")
+                if ring.shards[0].supports_batching:
+                    before = ring.engine.stats().accepted_tokens
+                    replies = await together(*map(ring.reply, requests))
+                    for request, reply in zip(requests, replies, strict=True):
+                        compare(reply, plain[request.prompt], f"{kind}, in a batch")
+                    # More than the last to finish could have had alone.
+                    assert ring.engine.stats().accepted_tokens - before > 30
 
     asyncio.run(run())
 
@@ -130,60 +101,97 @@ def test_a_model_is_a_perfect_draft_of_itself(backend, make_model, tmp_path, kin
     assert 30 < seen.accepted_tokens == seen.drafted_tokens
 
 
-def write_head(folder, kind):
-    module = importlib.import_module(f"mlx_vlm.speculative.drafters.{kind}")
-    config = {"model_type": kind.removesuffix("_dflash")} | HEADS[kind][1]
-    mx.random.seed(1)
-    weights = dict(tree_flatten(module.Model(module.ModelConfig.from_dict(config)).parameters()))
-    if kind == "qwen3_dflash":  # Or its draft tokens would hardly depend on the hidden states.
-        weights |= {name: 30 * weights[name] for name in weights if "v_proj" in name}
-    folder.mkdir()
-    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
 @dataclass
 class Listening(OracleProposer):
     """Notes what a head would draft, and sends better draft tokens, so that some are kept."""
 
     head: DraftModelProposer | None = None
     heard: dict = field(default_factory=dict)
+    further: dict = field(default_factory=dict)
 
-    async def draft(self, ask):
-        if not ask.draft_tokens and ask.count > 1:
-            self.heard[tuple(ask.known)] = await self.head.draft(replace(ask, count=2))
-        return await super().draft(ask)
+    async def draft(self, asks):
+        sent = asks[0].draft_tokens
+        drafted = await self.head.draft([replace(ask, count=2) for ask in asks])
+        assert not self.head.failure
+        if not sent:
+            self.heard |= {(*a.known,): row for a, row in zip(asks, drafted, strict=True) if row}
+            if len(asks) == 1:  # As a step that follows would.
+                further = replace(asks[0], draft_tokens=drafted[0], count=1)
+                self.further[(*further.known,)] = (await self.head.draft([further]))[0]
+        return await super().draft(asks)
 
 
 @pytest.mark.parametrize("kind", HEADS)
-def test_a_head_drafts_mid_reply_on_a_ring_as_it_does_afresh_on_one_node(
+def test_a_head_drafts_mid_reply_in_a_batch_on_a_ring_as_it_does_afresh_on_one_node(
     backend, make_model, on_mlx, tmp_path, kind
 ):
-    folder = make_model(tmp_path / "model", HEADS[kind][0] | {"vocab_size": 320})
+    folder = make_model(tmp_path / "model", HEADS[kind][0])
     head = on_mlx(write_head, tmp_path / "head", kind)
-    request = EngineRequest(prompt_of(21), 24, SAMPLINGS[1])
+    requests = [
+        EngineRequest(prompt_of(40), 16, SAMPLINGS[1]),
+        EngineRequest(prompt_of(9, 1), 12, SAMPLINGS[0]),
+    ]
 
-    async def draft_tokens(bounds, request, replies):
-        spy = Listening(replies)
+    @asynccontextmanager
+    async def listening(bounds, replies):
+        spy, config = Listening(replies), replace(TINY_SCHEDULER, prefill_budget=64)
         async with local_ring(
-            backend, folder, bounds, TINY_SCHEDULER, draft=spy, policy=AlwaysDraftPolicy()
+            backend, folder, bounds, config, draft=spy, policy=AlwaysDraftPolicy()
         ) as ring:
-            await backend.executor.run(ring.shards[0].load_draft, head, None)
+            await backend.executor.run(ring.shards[0].load_draft, head, None, SpeculativeConfig())
             spy.head = DraftModelProposer(ring.shards[0], backend.executor)
-            return await ring.reply(request), spy.heard
+            ring.engine._prefix_cache.is_enabled = False  # A head sees only what is computed.
+            yield ring, spy
 
     async def run():
-        async with local_ring(backend, folder, (0, 4), TINY_SCHEDULER) as ring:
-            plain = await ring.reply(request)
-        reply, heard = await draft_tokens((0, 1, 3, 4), request, {request.prompt: plain})
-        compare(reply, plain, kind)
-        assert len(set(heard.values())) > 2 and all(len(each) == 2 for each in heard.values())
-        for known in list(heard)[-2:]:
-            resumed = replace(request, reply=known[len(request.prompt) : -1], max_tokens=40)
-            assert (await draft_tokens((0, 4), resumed, {}))[1][known] == heard[known]
+        async with listening((0, 4), {}) as (alone, afresh):
+            plain = {request.prompt: await alone.reply(request) for request in requests}
+            async with listening((0, 1, 3, 4), plain) as (ring, spy):
+                replies = await together(*map(ring.reply, requests))
+            assert len(set(spy.heard.values())) > 2
+            for request, reply in zip(requests, replies, strict=True):
+                compare(reply, plain[request.prompt], kind)
+                length = len(request.prompt)
+                *_, known = (known for known in spy.heard if known[:length] == request.prompt)
+                afresh.heard.clear()
+                resumed = replace(request, reply=known[length:-1])
+                await alone.reply(replace(resumed, max_tokens=len(resumed.reply) + 2))
+                assert afresh.heard[known] == spy.heard[known] and len(known) > length + 6
+                assert len(afresh.further[known]) == (kind != "qwen3_dflash")
 
     asyncio.run(run())
+
+
+def test_a_bundled_head_changes_no_reply_and_leaves_a_prefix(backend, make_model, on_mlx, tmp_path):
+    folder = on_mlx(bundle_head, make_model(tmp_path, QWEN))
+    # At this temperature the noise decides, so even a random head is often right.
+    first = EngineRequest(prompt_of(11), 20, SamplingParams(temperature=1.5))
+
+    async def replies(bounds, **options):
+        async with local_ring(backend, folder, bounds, TINY_SCHEDULER, **options) as ring:
+            reply = await ring.reply(first)
+            second = replace(first, prompt=(*first.prompt, *(token.id for token in reply), 1))
+            others = await together(ring.reply(second), ring.reply(replace(first, seed=1)))
+            return [reply, *others], ring.engine.stats()
+
+    plain, _ = asyncio.run(replies((0, 4)))
+    drafted, seen = asyncio.run(replies((0, 2, 4), bundled_head=True, policy=AlwaysDraftPolicy()))
+    for got, wanted in zip(drafted, plain, strict=True):
+        compare(got, wanted, "with the bundled head")
+    assert 10 < seen.accepted_tokens < seen.drafted_tokens and seen.cached_tokens > 20
+
+
+def test_a_seeded_request_in_16_bits_takes_only_plain_steps(backend, tiny):
+    async def drafted(is_seeded):
+        options = {"draft": PromptLookupProposer(), "policy": AlwaysDraftPolicy()}
+        async with local_ring(
+            backend, tiny, (0, 4), TINY_SCHEDULER, dtype="bfloat16", **options
+        ) as ring:
+            looping = replace(GREEDY, logit_bias={1: 100})
+            await ring.reply(EngineRequest((1, 1, 1), 8, looping, is_seeded=is_seeded))
+            return ring.engine.stats().drafted_tokens
+
+    assert asyncio.run(drafted(True)) == 0 < asyncio.run(drafted(False))
 
 
 def test_lookup_learns_to_draft_in_a_loop(backend, tiny):

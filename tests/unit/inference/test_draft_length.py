@@ -1,0 +1,75 @@
+"""The policy for draft length, against simulated devices and drafters."""
+
+import random
+
+import pytest
+
+from inference.spec_decode.draft_length import DraftLengthPolicy, Load, RowForecast
+
+
+def speedup(acceptance, token_cost, draft_cost, rows=1, policy=None, tokens=3000):
+    """Tokens for each plain step's time. Costs are shares of that time."""
+    policy, draw, load = policy or DraftLengthPolicy(), random.Random(0), Load(rows, rows)
+    made = spent = 0
+
+    def accepted(count):
+        for depth in range(count):
+            policy.drafter.record(depth, is_right := draw.random() < acceptance)
+            if not is_right:
+                return depth
+        return count
+
+    while made < tokens * rows:
+        forecast = RowForecast(1, (), policy.drafter.chances(0, 15))
+        if plan := policy.plan(load, [forecast] * rows, min(16, 32 // rows), is_trimmable=True):
+            count = plan.width - 1
+            got = sum(1 + accepted(count) for _ in range(rows))
+            seconds = 1 + count * (rows * token_cost + draft_cost)
+            policy.record_drafting(rows, count, count * draft_cost)
+            policy.record_verify(load, plan.width, seconds, count * draft_cost)
+            policy.record_yield(load, plan.width, got, seconds)
+        else:
+            got, seconds = rows, 1
+            policy.record_plain(load, 1)
+            if policy.should_try_drafter(load, 4, is_trimmable=True, was_right=False):
+                accepted(1)
+                policy.record_trial(load, draft_cost)
+                seconds += draft_cost
+        made, spent = made + got, spent + seconds
+    return made / rows / spent
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "token_cost", "draft_cost", "rows", "least"),
+    [
+        pytest.param(0.75, 0.03, 0.08, 1, 1.9, id="a head on a device that waits for memory"),
+        pytest.param(0.75, 0.03, 0.08, 4, 1.5, id="the same in a batch"),
+        pytest.param(0.75, 0.15, 0.08, 8, 0.97, id="compute is full"),
+        pytest.param(0.9, 1.0, 0.08, 1, 0.97, id="each token costs a step"),
+        pytest.param(0, 0.03, 0.08, 1, 0.97, id="never right"),
+        pytest.param(0.25, 0.1, 0.15, 1, 0.97, id="just breaking even"),
+        pytest.param(0.5, 0.05, 0.6, 1, 0.97, id="a slow draft model"),
+    ],
+)
+def test_drafts_gain_where_they_can_and_cost_little_elsewhere(
+    acceptance, token_cost, draft_cost, rows, least
+):
+    assert speedup(acceptance, token_cost, draft_cost, rows) >= least
+
+
+def test_a_drafter_that_was_given_up_comes_back_when_it_is_right_again():
+    policy = DraftLengthPolicy()
+    assert speedup(0, 0.03, 0.08, policy=policy) < 1
+    assert speedup(0.8, 0.03, 0.08, policy=policy) > 1.6
+
+
+def test_lookup_is_preferred_to_a_drafter_that_is_no_better():
+    policy, load, likely = DraftLengthPolicy(), Load(1, 1), [0.9, 0.8, 0.7]
+
+    def plan(lookup):
+        return policy.plan(load, [RowForecast(1, lookup, likely)], 16, is_trimmable=True)
+
+    assert plan(likely) is None  # A plain step must be timed first.
+    for _ in range(3):
+        policy.record_plain(load, 1)
+    assert (plan(likely), plan([0.2])) == ((4, False), (4, True))
