@@ -47,8 +47,9 @@ def _write(model: Path, head: Path, shape: str) -> None:
     # isort: split
     import mlx.core as mx
     import numpy as np
-    from mlx.utils import tree_flatten
     from mlx_vlm.speculative.drafters import qwen3_5_mtp
+
+    from inference.backend.probe.capabilities import weights_of
 
     config, name = SHAPES[shape]
     dtype, hidden = getattr(mx, name), config["hidden_size"]
@@ -72,7 +73,7 @@ def _write(model: Path, head: Path, shape: str) -> None:
     text |= {f"linear_{part}_dim": 32 for part in ("key_head", "value_head", "conv_kernel")}
     head_config = {"model_type": "qwen3_5_mtp", "text_config": text}
     drafter = qwen3_5_mtp.Model(qwen3_5_mtp.ModelConfig.from_dict(head_config))
-    weights = {key: each.astype(dtype) for key, each in tree_flatten(drafter.parameters())}
+    weights = {key: each.astype(dtype) for key, each in weights_of(drafter).items()}
     head.mkdir()
     mx.save_safetensors(str(head / "model.safetensors"), weights, {"format": "mlx"})
     (head / "config.json").write_text(json.dumps(head_config))

@@ -44,7 +44,7 @@ def compare(
     """Print one row. The servers take turns, and the first of `rounds` only warms them up."""
 
     async def together(server: Server, prompts: Prompts) -> list[Reply]:
-        return await asyncio.gather(*(ask(server, prompt) for prompt in prompts))
+        return list(await asyncio.gather(*(ask(server, prompt) for prompt in prompts)))
 
     def rate(replies: list[Reply]) -> float:
         """Tokens a second of all streams, from the first one's first token."""
