@@ -73,6 +73,7 @@ ReplicaCount = Annotated[int | Literal["auto"], BeforeValidator(_replica_count)]
 
 
 class _Table(BaseModel):
+    # A field's `description` is the hint under its box in the viewer's editor.
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     @field_validator("*", mode="before")
@@ -105,9 +106,11 @@ class Defaults(_Table):
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
-    context: int | None = Field(default=None, ge=1, lt=2**31)
-    ttl: Annotated[float | None, BeforeValidator(_parse_duration)] = Field(default=None, ge=0)
-    adapter: str | None = Field(default=None, pattern=r"\S")
+    context: int | None = Field(default=None, ge=1, lt=2**31, description="Tokens, with the reply")
+    ttl: Annotated[float | None, BeforeValidator(_parse_duration)] = Field(
+        default=None, ge=0, description="Idle seconds, a time like 10m, or never"
+    )
+    adapter: str | None = Field(default=None, pattern=r"\S", description="An adapter's id")
     template_arguments: dict[str, Annotated[Any, BeforeValidator(_storable)]] = {}
 
     @property
@@ -129,8 +132,12 @@ class ModelSettings(Defaults):
     replicas: ReplicaCount = "auto"
     offload: bool = False
     kv_bits: Annotated[KvBits | Literal["off"] | None, BeforeValidator(_lowercase)] = None
-    draft: Annotated[str, BeforeValidator(_draft_from_bool)] = Field(default="auto", pattern=r"\S")
-    sparse_prefill: float | None = Field(default=None, gt=0, lt=1)
+    draft: Annotated[str, BeforeValidator(_draft_from_bool)] = Field(
+        default="auto", pattern=r"\S", description="auto, lookup, off or a model"
+    )
+    sparse_prefill: float | None = Field(
+        default=None, gt=0, lt=1, description="The share of a long prompt to keep"
+    )
     profiles: dict[str, Defaults] = {}
 
 

@@ -108,7 +108,7 @@ function control(path, label, field, attributes) {
       drawNotice();
     },
   };
-  const fallback = field?.fallback ? `default: ${field.fallback}` : "";
+  const fallback = field?.fallback ? `default: ${field.fallback}` : field?.types.includes("object") ? '{"name": true}' : "";
   if (!field?.isClosed) return h("input", { ...common, value: text, placeholder: fallback, autocapitalize: "off", spellcheck: "false", ...attributes });
   const choices = new Set(["", ...field.choices.map(toText), text]);
   return h("select", common, [...choices].map((value) =>
