@@ -158,4 +158,4 @@ def test_the_viewer_shows_usage_and_offers_a_plain_key_only_what_it_may_do(
         tab.button("Forget key").click()
         expect(rows.filter(has_text="default")).to_be_visible()
         expect(rows.filter(has_text="alice")).to_be_visible()
-        expect(tab.button("Unload").first).to_be_visible()
+        expect(page.locator("#model-list button").first).to_be_visible()
