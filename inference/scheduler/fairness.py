@@ -3,6 +3,7 @@
 A tenant is a client's API key. With only one, every rule here comes down to order of arrival.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -84,18 +85,20 @@ def _positions(active: Iterable[Sequence]) -> Counter[str]:
 class ServiceCounter:
     """The cost of the steps that each tenant has had lately, as in the Virtual Token Counter.
 
-    No count falls more than `window` behind the highest. So a tenant that was idle may run ahead
-    by that much, and from then on shares the steps equally.
+    A light tenant may run ahead of a burst by `lead`, and from then on shares the steps equally.
+    No count falls more than twice that behind the highest, so the past is soon forgotten.
     """
 
-    def __init__(self, window: float) -> None:
-        self._window = window
-        self._served: dict[str, float] = {}  # From 0 to `window`. Those at 0 are left out.
+    def __init__(self, lead: float) -> None:
+        self._lead, self._window = lead, 2 * lead
+        self._served: dict[str, float] = {}  # From 0 to the window.
 
-    def charge(self, costs: Iterable[tuple[str, float]]) -> None:
-        served = self._served
+    def charge(self, costs: Iterable[tuple[str, float]], active: Iterable[Sequence]) -> None:
+        """Count a step. A tenant that is alone takes from nobody, so it only catches up."""
+        served, is_alone = self._served, len({sequence.tenant for sequence in active}) < 2
+        limit = max(served.values(), default=0) if is_alone else math.inf
         for tenant, cost in costs:
-            served[tenant] = served.get(tenant, 0) + cost
+            served[tenant] = min(limit, self._of(tenant) + cost)
         if (excess := max(served.values(), default=0) - self._window) > 0:
             self._served = {t: cost - excess for t, cost in served.items() if cost > excess}
 
@@ -107,7 +110,7 @@ class ServiceCounter:
     def favoured(self, running: list[Sequence], waiting: Mapping[str, int]) -> list[Sequence]:
         """The sequences whose first tokens go ahead of all other work. There may be none.
 
-        They are of one tenant, which has none `waiting`, and has had less than one with a burst.
+        They are of one tenant, which has none `waiting`, and is not far ahead of one with a burst.
         """
         counts = Counter(sequence.tenant for sequence in running)
         if len(counts) < 2:
@@ -119,7 +122,7 @@ class ServiceCounter:
             for tenant, size in sizes.items()
             if BURST_RATIO * size <= sizes[busiest]
             and tenant not in waiting
-            and self._of(tenant) <= self._of(busiest)
+            and self._of(tenant) <= self._of(busiest) + self._lead
         }
         return self.least_served(
             [s for s in running if s.tenant in light and not s.has_begun_reply]

@@ -320,10 +320,11 @@ class Scheduler:
         self._to_free, self._operations = [], []
         self._in_flight[step.id] = sequences
         costs, spans = self.prefill_costs, (range(r.start, r.start + len(r.tokens)) for r in rows)
-        self._service.charge(
+        shares = (
             (sequence.tenant, cost_of(span, costs) + costs.step_overhead / len(rows))
             for sequence, span in zip(sequences, spans, strict=True)
         )
+        self._service.charge(shares, self._active.values())
         return step
 
 

@@ -102,7 +102,7 @@ def run(server: Server, load: Load, prompt: int) -> bool:
         same_key = f"{asyncio.run(asyncio.wait_for(waiting, PATIENCE_SECONDS)):.2f}"
     burst.terminate()
     print(f"A step takes {step:.2f} s, so the bound is {bound:.2f} s.")
-    print(f"Of the burst's {load.streams} requests, {left} were left after the last chat.\n")
+    print(f"After the last chat, {left} of the burst's requests were running or queued.\n")
     print_header("The chat", "First token, s", "Within the bound")
     report("Idle cluster", idle, bound)
     report("As the burst arrives", during[:1], bound)

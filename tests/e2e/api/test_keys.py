@@ -19,7 +19,9 @@ from tests.support.nodes import chunks, send
 GENERATING = """/v1/chat/completions /v1/completions /v1/responses /v1/messages /tokenize
     /v1/messages/count_tokens /detokenize /v1/embeddings /v1/rerank /v2/rerank /v1/audio/speech
     /api/chat /api/generate /api/embed /api/embeddings /api/show""".split()  # noqa: SIM905
-UPLOADING = ["/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/process"]
+UPLOADING = [
+    f"/v1/audio/{name}" for name in ("transcriptions", "translations", "process", "dialogue")
+]
 LISTING = """/ /health /viewer/{name} /openapi.json /v1/models /v1/models/{model} /api/tags /api/ps
     /api/version /v1/responses/{id} /v1/cluster /v1/cluster/events
     /v1/cluster/requests""".split()  # noqa: SIM905

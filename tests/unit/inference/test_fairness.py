@@ -82,9 +82,10 @@ class Ring:
 @pytest.mark.parametrize(("prompt", "reply"), [(40, 10_000), (100, 1), (3000, 30)])
 def test_a_first_token_takes_three_times_its_idle_time_and_a_step(stages, on_cpu, prompt, reply):
     ring = Ring(stages, on_cpu)
+    ring.first_token(3000)  # What it had alone is not held against it.
     queue(ring.scheduler, "burst", 500, prompt, reply)
-    for length in (20, 300, 20, 6000):
-        for _ in range(3 if ring.now else 0):
+    for steps_before, length in ((0, 20), (3, 300), (3, 20), (3, 6000)):
+        for _ in range(steps_before):
             ring.advance()
         idle = Ring(stages, on_cpu).first_token(length)
         assert ring.first_token(length) <= 3 * idle + ring.longest_step
