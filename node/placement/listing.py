@@ -287,6 +287,7 @@ class ModelListing:
 
     async def _requirements(self, model: str) -> ModelRequirements:
         info = await self._drafts.with_draft(model, await self._registry.describe(model))
+        info = info.without_head or info  # A head is left out if it does not fit.
         return ModelRequirements(await self._planner.cluster_profile(model, info), info.context)
 
     async def _requirements_when_idle(self, model: str) -> ModelRequirements:

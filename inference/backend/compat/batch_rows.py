@@ -4,10 +4,21 @@ A batched cache that holds keys pads its rows on the left, so that all of them e
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import mlx.core as mx
+
+
+def unrotate(parts: Iterable[Any]) -> None:
+    """Readies batched parts for a step of several tokens.
+
+    A rotating part does this itself, but only after making its mask, which then hides the first
+    token of each row that has padding.
+    """
+    for part in parts:
+        if getattr(part, "rotated", False):
+            part._temporal_order()
 
 
 def trim_rows(parts: Sequence[Any], lengths: Sequence[int], wanted: Sequence[int]) -> None:

@@ -58,6 +58,7 @@ class VlmTextModel(nn.Module):  # type: ignore[misc]
         # That decode path does not call the layers, so a stage could not intercept them.
         if hasattr(language, "_supports_batch_invariant_decode"):
             language._supports_batch_invariant_decode = lambda: False
+        self._splits_rows = type(language.get("model")).__name__.startswith("Qwen3_5")
         self.has_cross_attention = any(
             "cross_attn" in layer for layer in self.layers
         )  # As in mllama.
@@ -86,7 +87,11 @@ class VlmTextModel(nn.Module):  # type: ignore[misc]
             side[POSITION_IDS] = mx.moveaxis(side[POSITION_IDS], 0, -1)
         if self.has_cross_attention and CROSS_STATES not in side:
             side |= self._empty_cross_attention(*tokens.shape)
-        return self.whole.language_model(side.pop(TOKENS, tokens), cache=cache, **side).logits
+        # Qwen3.5 runs a padded batch of several tokens row by row, in caches that it replaces,
+        # unless it is asked for hidden states.
+        options = {"capture_layer_ids": ()} if self._splits_rows and min(tokens.shape) > 1 else {}
+        tokens = side.pop(TOKENS, tokens)
+        return self.whole.language_model(tokens, cache=cache, **side, **options).logits
 
     def _empty_cross_attention(self, batch: int, length: int) -> dict[str, mx.array]:
         """Inputs with which cross-attention adds zero. Without them the text attends to itself."""

@@ -42,6 +42,7 @@ class BatchCheckpoint:
 
     def __init__(self, layer_caches: LayerCaches, starts: Sequence[int], width: int) -> None:
         self._lengths = [start + width for start in starts]
+        batch_rows.unrotate(adapter.leaves(layer_caches))
         recurrent = ((k, p) for k, p in parts(layer_caches).items() if adapter.is_recurrent(p))
         self._states = {key: batch_rows.recurrent_state(part) for key, part in recurrent}
 

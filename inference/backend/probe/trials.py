@@ -137,13 +137,16 @@ class _Trial:
         """Verifies tokens in a batch, and rewinds one row. Yields whether each step was right."""
         batch = adapter.merge([self._copy_of_prefilled(0), self._copy_of_prefilled(1)])
         yield not any(map(adapter.is_model_specific, adapter.leaves(self._prefilled[0])))
-        checkpoint = BatchCheckpoint(batch, _PROMPT_LENGTHS[:2], 3)
-        logits = self._run([self._texts[0][::-1][:3], self._texts[1][:3]], batch)
-        yield _agree(logits[1], self._expected[1][:3])
-        checkpoint.restore(batch, {0: _PROMPT_LENGTHS[0]})
-        logits = self._run([self._texts[0][:2], self._texts[1][3:5]], batch)
-        yield _agree(logits.flatten(0, 1), [*self._expected[0][:2], *self._expected[1][3:5]])
-        yield self._step(batch, {0: 2, 1: 5})
+        yield self._step(batch, {0: 0, 1: 0})
+        (first, second, _), starts = self._texts, [length + 1 for length in _PROMPT_LENGTHS[:2]]
+        checkpoint = BatchCheckpoint(batch, starts, 3)
+        # A stage hands its model a copy of the list, so parts must be changed in place.
+        logits = self._run([first[:3], second[1:4]], list(batch))
+        yield _agree(logits[1], self._expected[1][1:4])
+        checkpoint.restore(batch, {0: starts[0]})
+        logits = self._run([first[1:3], second[4:6]], batch)
+        yield _agree(logits.flatten(0, 1), [*self._expected[0][1:3], *self._expected[1][4:6]])
+        yield self._step(batch, {0: 3, 1: 6})
 
     def _copy_of_prefilled(self, row: int) -> adapter.LayerCaches:
         return copy.deepcopy(self._prefilled[row])

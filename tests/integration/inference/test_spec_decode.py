@@ -46,7 +46,8 @@ def test_lookup_goes_on_as_the_longest_match_did(text, draft):
 def test_draft_tokens_change_no_reply(backend, make_model, tmp_path, kind):
     folder, draw = make_model(tmp_path, BY_CACHE[kind]), random.Random(kind)
     requests = [
-        EngineRequest(prompt_of(11, i), 30, sampling) for i, sampling in enumerate(SAMPLINGS)
+        EngineRequest(prompt_of(length, length), 30, sampling)
+        for length, sampling in zip((11, 2, 14), SAMPLINGS, strict=True)  # One is within a window.
     ]
 
     async def run():
@@ -75,6 +76,7 @@ def test_draft_tokens_change_no_reply(backend, make_model, tmp_path, kind):
                 for request, reply in zip(requests[1:], replies, strict=True):
                     compare(reply, plain[request.prompt], f"{kind}, joined")
                 if ring.shards[0].supports_batching:
+                    assert ring.shards[0].supports_batched_speculation
                     before = ring.engine.stats().accepted_tokens
                     replies = await together(*map(ring.reply, requests))
                     for request, reply in zip(requests, replies, strict=True):
