@@ -77,6 +77,7 @@ class HeldStage:
         self._expert_pool = size
         if experts := self.resident.experts:
             await self.executor.run(experts.resize, size)
+            self._manager.publish()
 
     def lease(self, size: int, prefixes: int) -> Lease:
         spec, stage = self.spec, self.spec.stages[self._index]

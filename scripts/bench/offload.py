@@ -17,12 +17,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 
 from inference.core.direct_io import read_speed
 from inference.core.footprint import Footprint
@@ -50,17 +52,7 @@ class Timing:
     seconds: float
     bytes_read: float
     hit_rate: float | None
-
-
-@dataclass(frozen=True)
-class Result:
-    """One cluster's measurements."""
-
-    texts: list[str]
-    share: float
-    decode: Timing
-    prefill: Timing | None
-    memory: list[tuple[int, int]]  # By node: MLX's peak, and the budget.
+    share: float  # Of the experts, in memory.
 
 
 def in_child(job: Callable[..., T], *args: Any) -> T:
@@ -89,23 +81,18 @@ class Bench:
         # Random weights repeat one token if decoded greedily, and would never miss an expert.
         self._sampling: dict[str, Any] = {"temperature": int(bool(args.shape)), "seed": 1}
 
-    def measure(self, nodes: int, budget: int | None, *, with_prompt: bool) -> Result:
-        with self._cluster(nodes, budget) as server:
-            prompts = PROMPTS[: self._args.prompts]
-            # Each prompt runs once before it is timed, so that its prefill is cached.
-            for prompt in prompts:
-                self._reply(server, prompt, 2)
-            before = _counts(server)
-            replies = [self._reply(server, prompt, self._args.tokens) for prompt in prompts]
-            after = _counts(server)
-            seconds = statistics.mean(1 / reply.decode_rate for reply in replies)
-            decode = _timing(seconds, before, after, sum(reply.tokens for reply in replies))
-            prefill = self._prefill(server) if with_prompt else None
-            memory = [n["memory"] for n in server.nodes[0].ask("/v1/cluster")["nodes"]]
-        peaks = [(each["peak"], each["budget"]) for each in memory]
-        return Result([r.text for r in replies], after["resident_share"], decode, prefill, peaks)
+    def decode(self, server: Server) -> tuple[Timing, list[str]]:
+        """One token's timing, and the replies."""
+        prompts = PROMPTS[: self._args.prompts]
+        for prompt in prompts:  # So that its prefill is cached, and its reads are not counted.
+            self._reply(server, prompt, 2)
+        before = _counts(server)
+        replies = [self._reply(server, prompt, self._args.tokens) for prompt in prompts]
+        seconds = statistics.mean(1 / reply.decode_rate for reply in replies)
+        timing = _timing(seconds, before, _counts(server), sum(reply.tokens for reply in replies))
+        return timing, [reply.text for reply in replies]
 
-    def _prefill(self, server: Server) -> Timing:
+    def prefill(self, server: Server) -> Timing:
         if self._args.shape:  # A GPU compiles kernels for the first prompt of a length.
             self._long_prompt(server, skip=1)
         before = _counts(server)
@@ -113,8 +100,6 @@ class Bench:
 
     def _long_prompt(self, server: Server, skip: int = 0) -> float:
         """The seconds to the first token of a prompt of real prose."""
-        from tokenizers import Tokenizer
-
         text = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
         ids = Tokenizer.from_file(str(self.folder / "tokenizer.json")).encode(text).ids
         body = {"model": server.model, "prompt": ids[skip:][: self._args.prompt], "max_tokens": 1}
@@ -126,7 +111,7 @@ class Bench:
         return asyncio.run(stream(server, prompt, tokens, **self._sampling))
 
     @contextmanager
-    def _cluster(self, nodes: int, budget: int | None) -> Iterator[Server]:
+    def cluster(self, nodes: int, budget: int | None) -> Iterator[Server]:
         home = self._scratch / f"{nodes} of {budget}"
         home.mkdir()
         settings = f'version = 1\n[models."{self.folder.name}"]\noffload = true\ndraft = "off"\n'
@@ -150,7 +135,8 @@ def _timing(
     seconds: float, before: dict[str, float], after: dict[str, float], count: int
 ) -> Timing:
     hits, misses, read = (after[key] - before[key] for key in ("hits", "misses", "bytes_read"))
-    return Timing(seconds, read / count, hits / (hits + misses) if hits + misses else None)
+    hit_rate = hits / (hits + misses) if hits + misses else None
+    return Timing(seconds, read / count, hit_rate, after["resident_share"])
 
 
 def allowed(resident: Timing, offloaded: Timing, disk: float) -> tuple[float, float]:
@@ -164,11 +150,11 @@ def allowed(resident: Timing, offloaded: Timing, disk: float) -> tuple[float, fl
     )
 
 
-def print_timing(name: str, share: float, own: Timing, resident: Timing, disk: float) -> None:
+def print_timing(name: str, own: Timing, resident: Timing, disk: float) -> None:
     ratio, (in_turn, overlapped) = resident.seconds / own.seconds, allowed(resident, own, disk)
     print_row(
         name,
-        f"{share:.0%}",
+        f"{own.share:.0%}",
         f"{own.seconds * 1000:,.1f}",
         "" if own.hit_rate is None else f"{own.hit_rate:.0%}",
         f"{own.bytes_read / 1e6:,.0f}",
@@ -194,17 +180,18 @@ def decode_by_mlx_vlm(folder: Path, copy: Path, pool: int, tokens: int) -> Timin
         repack(str(folder), str(copy))
     whole: Any = load_model(copy, expert_cache_gb=pool / 1e9)
     model, token = VlmTextModel(whole), mx.array([[1]])
+    unknown = {"bytes_read": 0, "resident_share": 0}
     cache, marks = make_layer_caches(model), []
     for count in (tokens // 2, tokens):  # The first round warms it up.
         for _ in range(count):
             mx.eval(token := mx.random.categorical(model(token, cache=cache)))
-        marks.append((time.perf_counter(), whole.moe_offload_store.stats() | {"bytes_read": 0}))
+        marks.append((time.perf_counter(), whole.moe_offload_store.stats() | unknown))
     (started, before), (ended, after) = marks
     return _timing((ended - started) / tokens, before, after, tokens)
 
 
-def run(bench: Bench, footprint: Footprint, args: argparse.Namespace) -> list[tuple[str, Result]]:
-    """Print the table of speeds, and return each cluster's result, the resident one first."""
+def run(bench: Bench, footprint: Footprint, args: argparse.Namespace) -> tuple[Timing, bool]:
+    """Print the table. Return the resident token's timing, and whether every check passed."""
     file = max(bench.folder.glob("*.safetensors"), key=lambda each: each.stat().st_size)
     os.sync()  # A direct read would first have to write a new file out.
     disk = read_speed(file, 2**30)
@@ -212,36 +199,55 @@ def run(bench: Bench, footprint: Footprint, args: argparse.Namespace) -> list[tu
     print(f"The experts take {footprint.experts / 1e9:.2f} GB of memory.\n")
     titles = "Experts in memory", "ms", "Hit rate", "Read, MB", "Speed, to resident"
     print_header("", *titles, "The disk allows: in turn; overlapped", "To that, in turn")
-    least = min(args.shares)
-    clusters = [("resident", 1, None), *((f"one node at {s:g}", 1, s) for s in args.shares)]
-    clusters += [(f"two nodes, each at {least:g}", 2, least)] * (not args.one_node)
-    results: list[tuple[str, Result]] = []
-    for name, nodes, share in clusters:
-        with_prompt = bool(args.prompt) and nodes == 1 and share in (None, least)
-        own = bench.measure(nodes, share and budget_for(footprint, share), with_prompt=with_prompt)
-        results.append((name, own))
-        resident = results[0][1]
-        print_timing(f"A token, {name}", own.share, own.decode, resident.decode, disk)
-        if own.prefill and resident.prefill:
-            title = f"A prompt of {args.prompt:,}, {name}"
-            print_timing(title, own.share, own.prefill, resident.prefill, disk)
-        if nodes == 2:
-            alone = dict(results)[f"one node at {least:g}"].decode
-            two, one = (allowed(resident.decode, each, disk)[0] for each in (own.decode, alone))
-            ratio = alone.seconds / own.decode.seconds
-            cells = f"{ratio:.2f}", f"{two / one:.2f}", f"{ratio * one / two:.2f}"
+    *larger, least = sorted(args.shares, reverse=True)
+    checks: list[bool] = []
+
+    def decode(name: str, server: Server) -> Timing:
+        own, texts = bench.decode(server)
+        print_timing(f"A token, {name}", own, resident, disk)
+        verdict = "equal" if texts == expected else "differs"
+        print_note(f"Text, {name}: {verdict}")
+        checks.append(texts == expected or bool(args.shape))  # A shape may not be in float32.
+        checks.append(print_peaks(name, server))
+        return own
+
+    with ExitStack() as running:
+        whole = running.enter_context(bench.cluster(1, None))
+        resident, expected = bench.decode(whole)
+        print_timing("A token, resident", resident, resident, disk)
+        for share in larger:
+            with bench.cluster(1, budget_for(footprint, share)) as server:
+                decode(f"one node at {share:g}", server)
+        smallest = running.enter_context(bench.cluster(1, budget_for(footprint, least)))
+        alone = decode(f"one node at {least:g}", smallest)
+        if not args.one_node:
+            with bench.cluster(2, budget_for(footprint, least)) as server:
+                pair = decode(f"two nodes, each with the memory for {least:g}", server)
+            ratio = alone.seconds / pair.seconds
+            bound = allowed(resident, pair, disk)[0] / allowed(resident, alone, disk)[0]
+            cells = (f"{figure:.2f}" for figure in (ratio, bound, ratio / bound))
             print_row("Two nodes, to one", "", "", "", "", *cells)
-        print_checks(name, own, resident)
-    return results
+        if args.prompt:
+            # On a CPU each takes minutes, on a core of its own. A GPU would be shared.
+            is_on_cpu = whole.nodes[0].ask("/v1/cluster")["nodes"][0]["device"]["kind"] == "cpu"
+            with ThreadPoolExecutor(2 if is_on_cpu else 1) as threads:
+                base, own = threads.map(bench.prefill, (whole, smallest))
+            print_timing(f"A prompt of {args.prompt:,}, resident", base, base, disk)
+            print_timing(f"A prompt of {args.prompt:,}, one node at {least:g}", own, base, disk)
+            checks.append(print_peaks("after that prompt", smallest))
+    return resident, all(checks)
 
 
-def print_checks(name: str, own: Result, resident: Result) -> None:
-    if own is not resident:
-        text = "equal" if own.texts == resident.texts else "DIFFERS"
-        peaks = ", ".join(
-            f"{peak / 1e9:.3f} of {budget / 1e9:.3f} GB" for peak, budget in own.memory
-        )
-        print_row(f"Checks, {name}: text {text}; peak {peaks}", *[""] * 7)
+def print_peaks(name: str, server: Server) -> bool:
+    """Print MLX's peak on each node, and return whether all are within their budgets."""
+    memory = [node["memory"] for node in server.nodes[0].ask("/v1/cluster")["nodes"]]
+    peaks = (f"{each['peak'] / 1e6:,.0f} of {each['budget'] / 1e6:,.0f} MB" for each in memory)
+    print_note(f"Peak memory, {name}: {'; '.join(peaks)}")
+    return all(each["peak"] <= each["budget"] for each in memory)
+
+
+def print_note(text: str) -> None:
+    print_row(text, *[""] * 7)
 
 
 def main() -> None:
@@ -250,7 +256,7 @@ def main() -> None:
     parser.add_argument("--bits", type=int, choices=(4, 8), help="quantize the random weights")
     parser.add_argument("--layers", type=int, help="keep only that many of the shape's")
     parser.add_argument("--shares", type=float, nargs="+", default=[0.5, 0.25], help="resident")
-    parser.add_argument("--tokens", type=int, default=32, help="in each reply")
+    parser.add_argument("--tokens", type=int, default=24, help="in each reply")
     parser.add_argument("--prompts", type=int, choices=range(1, len(PROMPTS) + 1), default=2)
     parser.add_argument("--prompt", type=int, default=1000, help="the long one's tokens, or 0")
     parser.add_argument("--one-node", action="store_true", help="leave out the row for two")
@@ -267,18 +273,16 @@ def main() -> None:
         footprint = in_child(offloaded_footprint, folder, dtype)
         if not footprint.experts:
             parser.error("that shape has no experts")
-        (_, resident), *others = run(Bench(folder, scratch, dtype, args), footprint, args)
+        resident, has_passed = run(Bench(folder, scratch, dtype, args), footprint, args)
         for share in args.shares if args.mlx_vlm else ():
             pool = int(share * footprint.experts)
             theirs = in_child(decode_by_mlx_vlm, folder, scratch / "repacked", pool, args.tokens)
             cells = f"{theirs.seconds * 1000:,.1f}", f"{theirs.hit_rate:.0%}", ""
-            ratio = f"{resident.decode.seconds / theirs.seconds:.2f}"
+            ratio = f"{resident.seconds / theirs.seconds:.2f}"
             print_row(
                 "A token, mlx-vlm, from the page cache", f"{share:.0%}", *cells, ratio, "", ""
             )
-    is_within = all(peak <= budget for _, own in others for peak, budget in own.memory)
-    is_equal = not dtype or all(own.texts == resident.texts for _, own in others)
-    sys.exit(not (is_within and is_equal))
+    sys.exit(not has_passed)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 selection  which bytes of the checkpoint make one expert's part of a weight
 discovery  finds a model's expert blocks, and their sizes
 reader     reads experts from the checkpoint on other threads
-pool       the experts that are in memory, and the module that computes with them
+slots      which experts of a block are in memory, and their arrays
+pool       computes with those, and with the rest as they are read
 
 Of the backend, this package may import `compat`, `base` and `checkpoint`.
 """

@@ -82,13 +82,13 @@ class StackSubstitute(nn.Module):  # type: ignore[misc]
     aside or raise, and cannot compute with the wrong experts.
     """
 
-    def __init__(self, stack: Any, compute: Callable[[mx.array, mx.array, bool], mx.array]) -> None:
+    def __init__(self, stack: Any, compute: Callable[[mx.array, mx.array], mx.array]) -> None:
         super().__init__()
         self.num_experts, self.compute = stack.num_experts, compute
         self.input_dims, self.output_dims = stack.input_dims, stack.output_dims
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        return self.compute(x, indices, sorted_indices)
+        return self.compute(x, indices)
 
 
 def has_experts(model: Any) -> bool:
@@ -158,9 +158,9 @@ def _with_routing(model: Any, blocks: list[ExpertBlock]) -> list[ExpertBlock]:
     modules, routed = dict(model.named_modules()), dict[str, int]()
 
     def counting(block: ExpertBlock, stack: Any) -> StackSubstitute:
-        def compute(x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        def compute(x: mx.array, indices: mx.array) -> mx.array:
             routed[block.path] = indices.size
-            result: mx.array = stack(x, indices, sorted_indices=is_sorted)
+            result: mx.array = stack(x, indices)
             return result
 
         return StackSubstitute(stack, compute)

@@ -1,10 +1,5 @@
-"""The experts that a stage holds in memory, and computing with them in place of the whole stacks.
+"""The experts that a stage holds in memory, and computing with them in place of whole stacks."""
 
-Each block has its own slots. One LRU for all layers would, as the layers take turns, evict each
-expert just before it is needed again.
-"""
-
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -16,43 +11,12 @@ import numpy as np
 
 from inference.backend.base.arrays import as_numpy
 from inference.backend.experts.discovery import ExpertBlock, StackSubstitute
-from inference.backend.experts.reader import ExpertReader, Weights
+from inference.backend.experts.reader import ExpertReader, ReadExpert, Weights
+from inference.backend.experts.slots import SlotTable, SlotWeights, batch_size
 from inference.core.spec import ExpertUse
 from inference.core.time_sharing import yield_turn
 
-# Experts that get no slot are computed with in batches: of an eighth of a block's, or so many.
-MOST_IN_BATCH, BATCH_SHARE = 16, 1 / 8
-
-
-class SlotTable:
-    """Which expert is in which slot of a block, least recently used first."""
-
-    def __init__(self) -> None:
-        self.slots = OrderedDict[int, int]()
-        self.capacity = 0
-
-    def make_room(self, needed: Sequence[int]) -> dict[int, int]:
-        """Marks a step's experts as used, and empties a slot for each missing one while any can be.
-
-        `needed` has the most used last. The caller adds an expert to `slots` once it is loaded.
-        """
-        for expert in needed:
-            if expert in self.slots:
-                self.slots.move_to_end(expert)
-        if not (missing := [expert for expert in needed if expert not in self.slots]):
-            return {}
-        free = sorted(set(range(self.capacity)).difference(self.slots.values()))
-        unneeded = len(self.slots) - (len(needed) - len(missing))
-        for _ in range(min(unneeded, len(missing) - len(free))):
-            free.append(self.slots.popitem(last=False)[1])
-        return dict(zip(missing[max(0, len(missing) - len(free)) :], free, strict=False))
-
-    def resize(self, capacity: int) -> list[int]:
-        """Keeps the most recent experts, in the first slots. Returns their former slots."""
-        kept = list(self.slots.items())[max(0, len(self.slots) - capacity) :]
-        self.slots = OrderedDict((expert, slot) for slot, (expert, _) in enumerate(kept))
-        self.capacity = capacity
-        return [slot for _, slot in kept]
+FEW_ROUTES = 64  # With fewer than this, a block does not sort its inputs by expert.
 
 
 class BlockSlots:
@@ -61,7 +25,7 @@ class BlockSlots:
     def __init__(self, block: ExpertBlock, module: Any, reader: ExpertReader) -> None:
         self.block, self.table, self._reader = block, SlotTable(), reader
         self.hits = self.misses = 0
-        self._weights: Weights = {}  # Indexed by slot.
+        self._weights = SlotWeights(block)
         self._stacks = {name: module[name] for name in block.stacks}
         self._blanks = {(stack, name): module[stack][name] for stack, name in block.weights}
         self._small: Weights = {}  # Such as biases. They are whole, and indexed by expert.
@@ -73,24 +37,16 @@ class BlockSlots:
                     self._small[name, key] = weight
 
     def resize(self, capacity: int) -> None:
-        """Copies one weight at a time, so that this takes little more than the larger size."""
         if capacity == self.table.capacity:
             return
-        kept, self._routed = self.table.resize(capacity), None
+        self._routed = None
         try:
-            for key, weight in self.block.weights.items():
-                if kept:  # The slots beyond those kept get any values.
-                    sources = mx.array(kept + kept[:1] * (capacity - len(kept)))
-                    self._weights[key] = self._weights[key][sources]
-                else:
-                    self._weights[key] = mx.zeros((capacity, *weight.shape[1:]), weight.dtype)
-                mx.eval(self._weights[key])
-                mx.synchronize()  # The old array is freed only some time after the result.
+            self._weights.resize(capacity, kept=self.table.resize(capacity))
         except RuntimeError:  # Out of memory, with some of the weights in the new order.
-            self.table, self._weights = SlotTable(), {}
+            self.table, self._weights = SlotTable(), SlotWeights(self.block)
             raise
 
-    def _compute(self, name: str, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+    def _compute(self, name: str, x: mx.array, indices: mx.array) -> mx.array:
         """What the stack `name` would return. `x` is `[..., rows, inputs]`."""
         experts = as_numpy(indices)  # Which runs the model up to its router.
         if indices is not self._routed:  # The stacks of a block are called with the same array.
@@ -101,23 +57,25 @@ class BlockSlots:
         for expert, slot in self.table.slots.items():
             slot_of[expert], in_slots[slot] = slot, expert
         slots = slot_of[experts]
-        resident = {key: weight for key, weight in self._weights.items() if key[0] == name}
-        if not is_sorted and (slots >= 0).all():
-            return self._apply(name, resident, in_slots, x, slots, is_sorted=False)
-        return self._compute_in_parts(name, x, experts, slots, resident, in_slots)
+        resident = {key: weight for key, weight in self._weights.arrays.items() if key[0] == name}
+        if slots.size >= FEW_ROUTES or (slots < 0).any():
+            return self._compute_in_parts(name, x, experts, slots, resident, in_slots)
+        result = self._apply(name, resident, in_slots, x, slots, is_sorted=False)
+        self._weights.note_result(result)
+        return result
 
     def _fill_slots(self, experts: np.ndarray) -> None:
         needed, uses = np.unique(experts, return_counts=True)
         by_use = needed[uses.argsort(kind="stable")].tolist()
         hits = sum(expert in self.table.slots for expert in by_use)
         self.hits, self.misses = self.hits + hits, self.misses + len(by_use) - hits
+        self._weights.finish_results()
         if not (emptied := self.table.make_room(by_use)):
             return
+        mx.synchronize()
         with closing(self._reader.read(self.block, emptied, self.block.weights)) as loaded:
-            for (expert, slot), weights in zip(emptied.items(), loaded, strict=True):
-                for key, weight in weights.items():
-                    self._weights[key][slot : slot + 1] = weight  # In place: nothing else has it.
-                mx.async_eval(self._weights)
+            for (expert, slot), read in zip(emptied.items(), loaded, strict=True):
+                self._weights.write(slot, read)
                 self.table.slots[expert] = slot
 
     def _compute_in_parts(
@@ -157,7 +115,7 @@ class BlockSlots:
         if (slots >= 0).any():
             add(resident, in_slots, slots)
         missing = np.unique(experts[slots < 0])
-        size = min(max(1, int(self.block.count * BATCH_SHARE)), MOST_IN_BATCH)
+        size = batch_size(self.block)
         keys = [key for key in self.block.weights if key[0] == name]
         with closing(self._reader.read(self.block, missing.tolist(), keys)) as loaded:
             for first in range(0, len(missing), size):
@@ -186,8 +144,8 @@ class BlockSlots:
         return result
 
 
-def _stacked(experts: Iterable[Weights]) -> Weights:
-    every = list(experts)
+def _stacked(experts: Iterable[ReadExpert]) -> Weights:
+    every = [expert.weights() for expert in experts]
     return {key: mx.concatenate([weights[key] for weights in every]) for key in every[0]}
 
 

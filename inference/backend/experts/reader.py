@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from inference.backend.experts.discovery import ExpertBlock, WeightKey
-from inference.backend.experts.selection import Selection, Span
+from inference.backend.experts.selection import Selection, Span, SpanData
 from inference.core.direct_io import READ_THREADS, DirectFile, aligned_buffer, padded
 from inference.core.failures import Failure, FailureKind
 from inference.core.time_sharing import is_shared, off_thread
@@ -17,6 +17,17 @@ Weights = dict[WeightKey, mx.array]  # Each is `[experts, rows, columns]`.
 
 # The experts in flight: at most a quarter of a block's, which is half of the lease's read buffer.
 MOST_IN_FLIGHT, IN_FLIGHT_SHARE = 16, 1 / 4
+
+
+@dataclass(frozen=True)
+class ReadExpert:
+    """One expert's bytes. They last until the next expert is asked for."""
+
+    selections: dict[WeightKey, Selection]
+    data: SpanData
+
+    def weights(self) -> Weights:
+        return {key: selection.to_array(self.data) for key, selection in self.selections.items()}
 
 
 @dataclass(frozen=True)
@@ -43,16 +54,15 @@ class ExpertReader:
 
     def read(
         self, block: ExpertBlock, experts: Iterable[int], keys: Collection[WeightKey]
-    ) -> Generator[Weights]:
-        """Each expert's weights in turn. Close the generator before the next call."""
+    ) -> Generator[ReadExpert]:
+        """Each expert in turn. Close the generator before the next call."""
         waiting, free, pending = deque(experts), list(self._buffers), deque[_PendingExpert]()
         try:
             while waiting or pending:
                 while waiting and free:
                     pending.append(self._begin(block.select(waiting.popleft(), keys), free.pop()))
-                weights = self._finish(pending[0])
+                yield self._finish(pending[0])
                 free.append(pending.popleft().buffer)
-                yield weights
         finally:  # No thread may still be writing to a buffer that the next call hands out.
             wait([read for expert in pending for read in expert.reads.values()])
 
@@ -70,12 +80,12 @@ class ExpertReader:
             self.bytes_read += span.size
         return _PendingExpert(selections, reads, buffer)
 
-    def _finish(self, expert: _PendingExpert) -> Weights:
+    def _finish(self, expert: _PendingExpert) -> ReadExpert:
         if is_shared() and not all(read.done() for read in expert.reads.values()):
             mx.synchronize()  # Another model may have the device while this one waits.
             off_thread(wait, expert.reads.values())
         data = {span: read.result() for span, read in expert.reads.items()}
-        return {key: selection.to_array(data) for key, selection in expert.selections.items()}
+        return ReadExpert(expert.selections, data)
 
     def _read_span(self, span: Span, buffer: memoryview) -> memoryview:
         try:

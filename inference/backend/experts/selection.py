@@ -54,6 +54,18 @@ class Selection:
             array = array.astype(dtype)
         return array
 
+    @property
+    def can_copy(self) -> bool:
+        """Whether `copy_into` can do its casts."""
+        return len(self.dtypes) == 1 or self.dtypes == (mx.bfloat16, mx.float32)
+
+    def copy_into(self, target: np.ndarray, data: SpanData) -> None:
+        """Writes the bits of `to_array` into unsigned integers, in one pass."""
+        if len(self.dtypes) == 1:
+            np.copyto(target, self.assemble(data))
+        else:  # A bfloat16 is the upper half of a float32.
+            np.left_shift(self.assemble(data), 16, out=target, dtype=np.uint32)
+
 
 class Selector:
     """Selects parts of one checkpoint's weights. It reads each file's header once."""

@@ -32,7 +32,9 @@ def test_it_runs_when_asked_to_and_survives_a_node(nodes, make_model, on_mlx, tm
     assert status == 507 and "% of them would be in memory" in refusal["error"]["message"]
     port = "--url", first.url
     assert "With `node load --offload`" in command("plan", "moe", *port, home=home_of(first)).stdout
-    loaded = command("load", "moe", "--offload", *port, home=home_of(first)).stdout
+    loaded = command(
+        "load", "moe", "--offload", "--min-nodes", 2, *port, home=home_of(first)
+    ).stdout
     assert loaded.count("GB/s") == 2, loaded
     share = wait_for(lambda: offload(second).get("resident_share"), "the pools")
     assert 0.3 < share < 1

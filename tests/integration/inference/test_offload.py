@@ -5,15 +5,16 @@ import os
 from contextlib import closing
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from inference.backend.compat.weight_graphs import marking_loads
-from inference.backend.experts.pool import SlotTable
 from inference.backend.experts.selection import NotStored, Selector
+from inference.backend.experts.slots import SlotTable
 from inference.core.direct_io import PAGE, DirectFile, aligned_buffer, padded
 from inference.core.failures import Failure
 from inference.core.request import EngineRequest, SamplingParams
-from scripts.check.architectures import TINY_SCHEDULER, check
+from scripts.check.architectures import TINY_SCHEDULER, check, compare
 from scripts.check.offload import OffloadingBackend
 from scripts.dev.local_ring import local_ring
 from tests.support.models import MIXTURE
@@ -65,6 +66,8 @@ def test_an_expert_is_read_alone(tensors, layout):
         array = selection.to_array(data)
         assert array.dtype == whole.dtype
         assert mx.array_equal(array, whole[expert : expert + 1])
+        selection.copy_into(bits := np.zeros(array.shape, f"u{array.itemsize}"), data)
+        assert mx.array_equal(mx.array(bits).view(array.dtype), array)
         most = {"joined": 96, "packed": 64}.get(layout, 24 if "fused" in layout else 48)
         assert sum(span.size for span in data) <= most
 
@@ -107,6 +110,19 @@ def test_offloaded_equals_mlx_lm(backend, make_model, tmp_path):
     uses = [resident.experts.use() for resident in offloading.residents]
     assert len(uses) == 2
     assert all(use.hits and use.misses for use in uses)
+    asyncio.run(offloading.close())
+
+
+def test_experts_that_mlx_must_cast_give_the_same_tokens(backend, make_model, tmp_path):
+    """They take the way into their slots that all experts take on CUDA."""
+    folder = make_model(tmp_path, MIXTURE, dtype="float16")
+    offloading = OffloadingBackend(backend, 3 / EXPERTS)
+
+    async def reply(on):
+        async with local_ring(on, folder, (0, 2), TINY_SCHEDULER, dtype="float32") as ring:
+            return await ring.reply(EngineRequest((5, 6, 7), 8, SamplingParams(temperature=0)))
+
+    compare(asyncio.run(reply(offloading)), asyncio.run(reply(backend)), "when offloaded")
     asyncio.run(offloading.close())
 
 
