@@ -8,6 +8,7 @@
 - `pauses`: a reply's pause when a node freezes, and false alarms on a bad link.
 - `prefix_cache`: time to first token with a cached prefix, and the cost of the disk tier.
 - `kv`: memory, speed and perplexity of quantized KV.
+- `offload`: speed, hit rate and memory with some experts on disk.
 - `fairness`: the longest gap in a stream while another model loads and reads a prompt.
 - `grammar`: the cost of constraining a reply to a JSON schema.
 - `sparse_prefill`: the speed of sparse prefill, and whether it loses a fact in the prompt.
