@@ -10,6 +10,7 @@
 - `kv`: memory, speed and perplexity of quantized KV.
 - `offload`: speed, hit rate and memory with some experts on disk.
 - `fairness`: the longest gap in a stream while another model loads and reads a prompt.
+- `burst`: one key's time to first token while another sends 500 requests.
 - `grammar`: the cost of constraining a reply to a JSON schema.
 - `sparse_prefill`: the speed of sparse prefill, and whether it loses a fact in the prompt.
 - `placement`: the planner's speed, and its plans against brute force.
