@@ -24,6 +24,7 @@ from inference.backend.adapters.layers import (
     OutputHead,
     TiedEmbedding,
     dense_shape,
+    is_offloaded,
     with_weights,
 )
 from inference.backend.base.arrays import is_float
@@ -125,7 +126,8 @@ def _adapt(
     name: str, module: Any, updates: _ModuleUpdates, is_peft: bool
 ) -> tuple[Any, list[mx.array]]:
     """The module that stands for `module`, and the adapter's arrays in it."""
-    is_embedding, is_experts = type(module) in _EMBEDDING, is_expert_stack(module)
+    is_embedding = type(module) in _EMBEDDING
+    is_experts = is_expert_stack(module) or is_offloaded(module)
     is_linear = type(module) in (*_LINEAR, OutputHead)
     if not (is_linear or is_embedding or (is_experts and not updates.replacements)):
         kind = type(module).__name__

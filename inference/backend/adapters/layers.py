@@ -98,10 +98,17 @@ class OutputHead(nn.Module):  # type: ignore[misc]
         return self.embedding.as_linear(x)
 
 
+def is_offloaded(module: Any) -> bool:
+    """Whether `module` stands for a stack of experts whose weights stay on disk."""
+    return not module and all(hasattr(module, name) for name in ("num_experts", "output_dims"))
+
+
 def dense_shape(module: Any) -> tuple[int, ...]:
     """The shape of a module's weight, as it would be unquantized."""
     if isinstance(module, OutputHead):
         return dense_shape(module.embedding)
+    if is_offloaded(module):
+        return module.num_experts, module.output_dims, module.input_dims
     *leading, width = module.weight.shape
     return (*leading, width * 32 // module.bits if "scales" in module else width)
 

@@ -99,4 +99,5 @@ class AdapterPool:
         # By identity, since a shared module's weights have several paths.
         weights = dict(tree_flatten(self._model.parameters()))
         held = {id(weights[path]) for path in self._weights if path in weights}
-        return [swap for swap in swaps if held.intersection(map(id, swap.base_weights))]
+        # Experts that stay on disk have no weights, and are offloaded only by their own stage.
+        return [s for s in swaps if held & set(map(id, s.base_weights)) or not s.base_weights]

@@ -68,8 +68,9 @@ def test_adapters_share_a_split_base_and_equal_mlx_lm(nodes, on_mlx, make_model,
     folders = {"base": None, "poet": root / "poet", "lawyer": root / "lawyer"} | hub.repos
     texts = {model: expected(folder) for model, folder in folders.items()}
     assert len(set(texts.values())) == 4
-    assert ask("base") == (texts["base"], 0)
+    other.ask("/v1/cluster/load", {"model": "base"})
     alone = leased(other)
+    assert ask("base") == (texts["base"], 0)
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(ask, list(texts)[1:])) == [(t, 0) for t in list(texts.values())[1:]]
         assert list(pool.map(ask, texts)) == [(t, len(PROMPT) - 1) for t in texts.values()]
@@ -81,8 +82,7 @@ def test_adapters_share_a_split_base_and_equal_mlx_lm(nodes, on_mlx, make_model,
     listed = {entry["id"]: entry for entry in other.ask("/v1/models")["data"]}
     assert (listed["poet"]["parent"], listed["poet"]["state"]) == ("base", "ready")
     assert "64 inputs" in listed["misfit"]["error"] and listed["misfit"]["state"] == "broken"
-    shares = sorted(copy["state"] for copy in listed["poet"]["copies"])
-    print(listed["poet"], shares)
+    assert sorted(copy["state"] for copy in listed["poet"]["copies"]) == ["partial", "whole"]
 
     profile = {"models": {"base": {"profiles": {"verse": {"adapter": "orphan"}}}}}
     assert send(other, "/v1/settings", profile, method="PATCH")[0] == 200

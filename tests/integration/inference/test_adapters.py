@@ -18,9 +18,10 @@ from inference.prefix_cache.disk import DiskCache
 from inference.scheduler.scheduler import SchedulerConfig
 from inference.spec_decode.proposers import PromptLookupProposer
 from scripts.check.architectures import compare
+from scripts.check.offload import OffloadingBackend
 from scripts.dev.adapters import mlx_lm_reply, write_adapter
 from scripts.dev.local_ring import local_ring
-from tests.support.models import LLAMA
+from tests.support.models import LLAMA, MIXTURE
 
 SCHEDULER = SchedulerConfig(chunk=32, lone_chunk_size=32, block=8, prefill_budget=8)
 REQUEST = EngineRequest((1, 2, 3, 4) * 3, 5, SamplingParams(temperature=0))
@@ -87,6 +88,25 @@ def test_adapters_side_by_side_each_equal_mlx_lm(
 
     for reply, reference in zip(asyncio.run(run()), expected * 3, strict=True):
         compare(reply, reference, "with an adapter")
+
+
+@pytest.mark.slow
+def test_an_adapter_applies_to_offloaded_experts(backend, on_mlx, make_model, tmp_path):
+    base, offloading = (
+        make_model(tmp_path / "base", MIXTURE, bits=4),
+        OffloadingBackend(backend, 0.4),
+    )
+    folder, depth = on_mlx(write_adapter, tmp_path / "a", base), MIXTURE["num_hidden_layers"]
+
+    async def run():
+        async with local_ring(offloading, base, (0, 1, depth), SCHEDULER) as ring:
+            reply = await ring.reply(await load(backend, ring, folder))
+        assert all(resident.experts.use().misses for resident in offloading.residents)
+        await offloading.close()
+        return reply
+
+    compare(asyncio.run(run()), on_mlx(mlx_lm_reply, base, folder, REQUEST), "offloaded")
+    assert len(offloading.residents) == 2
 
 
 def test_each_stage_takes_only_its_own_tensors(backend, on_mlx, make_model, tmp_path):
