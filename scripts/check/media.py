@@ -1,9 +1,10 @@
 """Check trained embedding, reranking, speech and vision models through two nodes.
 
-    OPENBLAS_NUM_THREADS=1 python -m scripts.check.media [embed] [rerank] [transcribe] [see] [speed]
+    OPENBLAS_NUM_THREADS=1 python -m scripts.check.media [NAME ...]
 
-With no names it runs all five. `speed` compares embedding throughput with mlx-vlm's, which without
-that variable would use every core, while a node uses one. `transcribe` needs espeak-ng.
+The names are embed, rerank, transcribe, see, watch and speed. With none it runs them all. `speed`
+compares embedding throughput with mlx-vlm's, which without that variable would use every core,
+while a node uses one. `transcribe` needs espeak-ng.
 """
 
 import argparse
@@ -35,6 +36,7 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TRANSCRIBER = "openai/whisper-tiny"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 Result = tuple[bool, Any]  # Whether a check passed, and what it found.
 
@@ -86,29 +88,51 @@ def transcribe(node: NodeProcess) -> Result:
 
 def see(node: NodeProcess) -> Result:
     """A vision model on two stages describes an image as mlx-vlm does."""
+    file = io.BytesIO()
+    (picture := circle_at(256, "red", (512, 128))).save(file, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    part = {"type": "image_url", "image_url": {"url": url}}
+    return compare_reply(node, VISION_MODEL, part, "Describe this image.", [picture])
+
+
+def watch(node: NodeProcess) -> Result:
+    """A video model on two stages answers as mlx-vlm does, given the frames that it samples."""
+    import cv2
+    from mlx_vlm.generate.video import sample_video_frames
+
+    with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
+        writer = cv2.VideoWriter(file.name, cv2.VideoWriter.fourcc(*"mp4v"), 10, (320, 240))
+        for x in range(60, 260, 10):
+            writer.write(np.array(circle_at(x, "blue", (320, 240)))[..., ::-1].copy())
+        writer.release()
+        url = f"data:video/mp4;base64,{base64.b64encode(Path(file.name).read_bytes()).decode()}"
+        frames, _ = sample_video_frames([file.name])
+    part = {"type": "video_url", "video_url": {"url": url}}
+    return compare_reply(node, VIDEO_MODEL, part, "What shape and color is in this video?", frames)
+
+
+def circle_at(x: int, colour: str, size: tuple[int, int]) -> Image.Image:
+    picture = Image.new("RGB", size, "white")
+    ImageDraw.Draw(picture).circle((x, size[1] // 2), 50, colour)
+    return picture
+
+
+def compare_reply(
+    node: NodeProcess, name: str, part: dict[str, Any], question: str, pictures: list[Image.Image]
+) -> Result:
+    """Whether two stages answer a question about `part` as mlx-vlm does about `pictures`."""
     from mlx_vlm import apply_chat_template, generate, load
 
-    question = "Describe this image."
-    picture, file = Image.new("RGB", (512, 128), "white"), io.BytesIO()
-    ImageDraw.Draw(picture).ellipse((206, 14, 306, 114), "red")
-    picture.save(file, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
-    body = {
-        "model": VISION_MODEL,
-        "messages": [{"role": "user", "content": parts}],
-        "max_tokens": 16,
-    }
-    answer = node.ask("/v1/chat/completions", body | {"temperature": 0})
+    messages = [{"role": "user", "content": [part, {"type": "text", "text": question}]}]
+    greedy = {"max_tokens": 16, "temperature": 0}
+    answer = node.ask("/v1/chat/completions", {"model": name, "messages": messages, **greedy})
     ours = answer["choices"][0]["message"]["content"].strip()
-    (stages,) = (
-        p["stages"] for p in node.ask("/v1/cluster")["placements"] if p["model"] == VISION_MODEL
-    )
-    model, processor = load(str(folder_of(VISION_MODEL)))
-    prompt = apply_chat_template(processor, model.config, question, num_images=1)
-    theirs = generate(
-        cast(model, "float32"), processor, prompt, [picture], max_tokens=16, temperature=0
-    )
+    (stages,) = (p["stages"] for p in node.ask("/v1/cluster")["placements"] if p["model"] == name)
+    model, processor = load(str(folder_of(name)))
+    if "video_url" in part:  # ringlet does not cut a video's frames into tiles.
+        processor.image_processor.do_image_splitting = False
+    prompt = apply_chat_template(processor, model.config, question, num_images=len(pictures))
+    theirs = generate(cast(model, "float32"), processor, prompt, pictures, **greedy)
     same = ours == theirs.text.strip() and answer["usage"]["prompt_tokens"] == theirs.prompt_tokens
     return same and len(stages) == 2, (ours, theirs.text, theirs.prompt_tokens, stages)
 
@@ -140,7 +164,7 @@ def speed(node: NodeProcess) -> Result:
 
 
 def main() -> int:
-    checks = {check.__name__: check for check in (embed, rerank, transcribe, see, speed)}
+    checks = {check.__name__: check for check in (embed, rerank, transcribe, see, watch, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(checks))
     names, failures = parser.parse_args().names, 0

@@ -32,6 +32,9 @@ log = logging.getLogger(__name__)
 CACHE_BYTES = 256 * 2**20
 CACHED_ROPE_DELTAS = CACHED_COSTS = 4096  # Files.
 FALLBACK_SCRATCH_RATIO = 64  # Bytes of scratch per byte of pixels, if the graph cannot be traced.
+# A graph does not show the copies that convolution and matmul kernels make of their inputs. With
+# video and audio, peaks on a CPU were up to 1.9 times the graph's.
+CLIP_SCRATCH_FACTOR = 2
 
 
 class _Cost(NamedTuple):
@@ -108,9 +111,11 @@ class EncoderCache:
 
     def _cost(self, image: PlacedImage) -> _Cost:
         # Only an image's cost follows from its number of tokens: Gemma 3n pads every sound's.
-        key = image.stop - image.start if image.file.modality == "image" else image.digest
+        is_clip = image.file.modality != "image"
+        key = image.digest if is_clip else image.stop - image.start
         if key not in self._costs:
-            self._costs[key] = self._predict_cost(self._inputs(image.file)[0])
+            peak, features = self._predict_cost(self._inputs(image.file)[0])
+            self._costs[key] = _Cost(peak * (CLIP_SCRATCH_FACTOR if is_clip else 1), features)
         return self._costs[key]
 
     def _predict_cost(self, inputs: dict[str, Any]) -> _Cost:

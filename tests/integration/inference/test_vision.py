@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from inference.backend.compat.vlm import load_vlm
 from inference.backend.multimodal.encoder_cache import EncoderCache
-from inference.backend.multimodal.processor import load_multimodal_processor
+from inference.backend.multimodal.processor import MediaProcessor, load_multimodal_processor
 from inference.core.concurrency import together
 from inference.core.failures import Failure
 from inference.core.request import EngineRequest, MediaFile, SamplingParams
@@ -143,6 +144,26 @@ def test_video_and_audio_equal_mlx_vlm(backend, on_mlx, folder_of, monkeypatch, 
                 assert_same(await ring.reply(request), reply)
 
     asyncio.run(check())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "modality"), [("qwen2_5_vl", "video"), ("gemma4", "video"), ("gemma4", "audio")]
+)
+def test_the_memory_reserved_for_a_clip_covers_its_encoding(on_mlx, folder_of, name, modality):
+    folder = folder_of(name)
+    file = MediaFile(modality, video_file(0, 32) if modality == "video" else sound_file(0, 10))
+
+    def measure():
+        model, (placed,) = load_vlm(folder, False), request_of(folder, "#", [file]).images
+        encoder = EncoderCache(model, lambda: MediaProcessor(folder, False))
+        mx.eval(model.parameters())
+        reserved, before = encoder.memory_needed([placed]).scratch, settled_memory()
+        mx.reset_peak_memory()
+        encoder.get(placed)
+        return (mx.get_peak_memory() - before) / reserved
+
+    assert 0.3 < on_mlx(measure) <= 1
 
 
 def test_a_growing_chat_encodes_each_image_once_and_leaks_no_memory(
