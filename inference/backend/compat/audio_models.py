@@ -46,7 +46,7 @@ def enhance_method(model: Any) -> Callable[..., Any]:
     methods = (getattr(model, name, None) for name in ("enhance_array", "enhance"))
     enhance: Callable[..., Any] | None = next(filter(None, methods), None)
     if not enhance:
-        raise ValueError("ringlet serves no source separation, and not Moshi")
+        raise ValueError("ringlet does not serve this speech-to-speech architecture")
     return enhance
 
 

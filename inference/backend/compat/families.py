@@ -23,9 +23,12 @@ _AUDIO_KEYS = {
 }
 # The speech-to-speech architectures that reply to speech, by their model types.
 DIALOGUE_ARCHITECTURES = {
-    name: name
-    for name in ("lfm_audio", "lfm3_audio", "mimo_audio", "ming_v3_audio", "nemotron_voicechat")
-} | {"lfm2_audio": "lfm_audio", "bailing_moe_v3_audio": "ming_v3_audio"}
+    "lfm_audio": "lfm_audio",
+    "lfm2_audio": "lfm_audio",
+    "lfm3_audio": "lfm3_audio",
+    "mimo_audio": "mimo_audio",
+    "nemotron_voicechat": "nemotron_voicechat",
+}
 _MENTIONS_MODEL_ARGS = re.compile(rb"\bModelArgs\b")
 
 
