@@ -11,7 +11,7 @@ from inference.core.adapters import AdapterRevision
 
 # In some models an image's tokens attend to each other both ways, so they must share a step.
 # Those models' images all have fewer tokens than this. A longer image may be cut into chunks.
-MAX_UNSPLIT_IMAGE_TOKENS = 2048
+MAX_UNSPLIT_TOKENS = 2048
 
 Tokens = tuple[int, ...]
 Span = tuple[int, int]  # A start and a stop.
@@ -37,7 +37,7 @@ class MediaFile:
 
 
 @dataclass(frozen=True)
-class PlacedImage:
+class PlacedMedia:
     """A media file, and the prompt's tokens [start, stop) that stand for it."""
 
     file: MediaFile
@@ -49,9 +49,9 @@ class PlacedImage:
 
 @dataclass(frozen=True)
 class EncoderMemory:
-    """The bytes that a prompt's images take on the head."""
+    """The bytes that a prompt's media take on the head."""
 
-    scratch: int = 0  # While the vision tower runs.
+    scratch: int = 0  # While an encoder runs.
     cache: int = 0  # The whole encoder cache once these are in it. It stays while the model does.
 
 
@@ -217,7 +217,7 @@ class EngineRequest:
     grammar: str | None = None  # In llguidance's Lark, for the whole reply.
     thinking_budget: ThinkingBudget | None = None
     min_tokens: int = 0
-    images: tuple[PlacedImage, ...] = ()
+    media: tuple[PlacedMedia, ...] = ()
     # Positions up to which later prompts are likely to be the same, for the prefix cache.
     snapshot_points: tuple[int, ...] = ()
     droppable_spans: tuple[Span, ...] = ()  # What sparse prefill may drop from the prompt.
@@ -232,31 +232,31 @@ class EngineRequest:
         return f"{self.tenant}\n{self.adapter.key}" if self.adapter else self.tenant
 
 
-def longest_unsplit_image(images: Iterable[PlacedImage]) -> int:
-    """The most tokens by which a prefill chunk may grow so as not to cut an image."""
-    return max(map(len, _unsplit_spans(images)), default=0)
+def longest_unsplit_span(media: Iterable[PlacedMedia]) -> int:
+    """The most tokens by which a prefill chunk may grow so as not to cut an unsplit span."""
+    return max(map(len, _unsplit_spans(media)), default=0)
 
 
-def chunk_end(images: Iterable[PlacedImage], end: int) -> int:
-    """Where a chunk that would end at `end` must end: there, or after the image that it cuts."""
-    return span.stop if (span := _cut_by(images, end)) else end
+def chunk_end(media: Iterable[PlacedMedia], end: int) -> int:
+    """Where a chunk that would end at `end` must end: there, or after the span that it cuts."""
+    return span.stop if (span := _cut_by(media, end)) else end
 
 
-def chunk_start(images: Iterable[PlacedImage], start: int) -> int:
-    """Where a chunk that would begin at `start` must begin: there, or before the image it cuts."""
-    return span.start if (span := _cut_by(images, start)) else start
+def chunk_start(media: Iterable[PlacedMedia], start: int) -> int:
+    """Where a chunk that would begin at `start` must begin: there, or before the span it cuts."""
+    return span.start if (span := _cut_by(media, start)) else start
 
 
-def _cut_by(images: Iterable[PlacedImage], position: int) -> range | None:
-    return next((span for span in _unsplit_spans(images) if position in span[1:]), None)
+def _cut_by(media: Iterable[PlacedMedia], position: int) -> range | None:
+    return next((span for span in _unsplit_spans(media) if position in span[1:]), None)
 
 
-def _unsplit_spans(images: Iterable[PlacedImage]) -> Iterator[range]:
+def _unsplit_spans(media: Iterable[PlacedMedia]) -> Iterator[range]:
     """The runs of tokens that must share a step: an image, a sound or a video's frame."""
-    for image in images:
-        for start, stop in pairwise((0, *image.cuts, image.stop - image.start)):
-            if stop - start <= MAX_UNSPLIT_IMAGE_TOKENS:
-                yield range(image.start + start, image.start + stop)
+    for item in media:
+        for start, stop in pairwise((0, *item.cuts, item.stop - item.start)):
+            if stop - start <= MAX_UNSPLIT_TOKENS:
+                yield range(item.start + start, item.start + stop)
 
 
 def searchable(tokens: Iterable[int]) -> str:

@@ -11,7 +11,7 @@ from inference.core.concurrency import Executor, Mailbox, race
 from inference.core.failures import Failure
 from inference.core.footprint import ModelProfile, PrefillCosts, PrefixCosts
 from inference.core.outputs import OutputToken
-from inference.core.request import EncoderMemory, EngineRequest, PlacedImage
+from inference.core.request import EncoderMemory, EngineRequest, PlacedMedia
 from inference.core.step import Packet, Step, StepKind, Timing
 from inference.prefix_cache.offloader import OffloadingShard
 from inference.spec_decode.proposers import DraftingShard
@@ -74,7 +74,7 @@ class LoadedShard(Protocol):
 
 
 class StageShard(LoadedShard, DraftingShard, OffloadingShard, Protocol):
-    """A LoadedShard with all that a node asks of it: offloading, drafting and images."""
+    """A LoadedShard with all that a node asks of it: offloading, drafting and media."""
 
     @property
     def profile(self) -> ModelProfile:
@@ -83,8 +83,8 @@ class StageShard(LoadedShard, DraftingShard, OffloadingShard, Protocol):
     @property
     def adapters(self) -> AdapterHolder: ...
 
-    def encoder_memory(self, images: Sequence[PlacedImage]) -> EncoderMemory:
-        """On the head: the memory to lease before a prompt with these images runs."""
+    def encoder_memory(self, media: Sequence[PlacedMedia]) -> EncoderMemory:
+        """On the head: the memory to lease before a prompt with these media runs."""
 
 
 async def run_stage(

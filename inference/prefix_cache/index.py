@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from inference.core.footprint import PrefixCosts
-from inference.core.request import PlacedImage
+from inference.core.request import PlacedMedia
 from inference.core.step import Block, CacheOp, EvictBlocks, SaveBlocks
 
 BYTES_PER_TOKEN = 8  # In a key.
@@ -21,21 +21,21 @@ MAX_BLOCKS = 1024  # In memory. Each takes two buffers a layer, and Metal allows
 
 def key_of(
     tokens: Sequence[int],
-    images: Sequence[PlacedImage] = (),
+    media: Sequence[PlacedMedia] = (),
     *,
     sees_later_images: bool = False,
     salt: str = "",
 ) -> bytes:
-    """A prefix's key: its tokens as int64, with each image's replaced by a hash of its content.
+    """A prefix's key: its tokens as int64, with each file's replaced by a hash of its content.
 
     For a model whose early tokens depend on later images, the first token hashes all the images.
     It also hashes any `salt`, so keys with different salts have no prefix in common.
     """
     key = np.array(tokens, "<i8")
-    for image in images:
-        key[image.start : image.stop] = -1 - int(image.digest[:15], 16)
-    if sees_later_images and images:
-        everything = " ".join(f"{image.start} {image.digest}" for image in images)
+    for item in media:
+        key[item.start : item.stop] = -1 - int(item.digest[:15], 16)
+    if sees_later_images and media:
+        everything = " ".join(f"{item.start} {item.digest}" for item in media)
         key[0] = -1 - int(_digest(everything, key[0].tobytes())[:15], 16)
     if salt and len(key):
         key[0] = -1 - int(_digest(f"salt {salt}", key[0].tobytes())[:15], 16)

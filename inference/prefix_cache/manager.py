@@ -109,7 +109,7 @@ class PrefixCacheManager:
             await self._wait_for_shared_prefix(sequence, key)
             cached = await self._longest_match(sequence, key)
             match, tips = await self._with_help(sequence, key, cached)
-            length = chunk_start(sequence.request.images, match.length)
+            length = chunk_start(sequence.request.media, match.length)
             if length >= self._min_tokens and not sequence.is_finished:
                 blocks = tuple(block for block in match.blocks if block.start <= length)
                 kept = tuple(tip.id for tip in tips if tip.stop < length)
@@ -208,7 +208,7 @@ class PrefixCacheManager:
         if size > len(sequence.prefix_key):
             request, sees = sequence.request, self._costs.sees_later_images
             sequence.prefix_key = key_of(
-                sequence.tokens, request.images, sees_later_images=sees, salt=request.cache_salt
+                sequence.tokens, request.media, sees_later_images=sees, salt=request.cache_salt
             )
         return sequence.prefix_key[:size]
 
@@ -258,7 +258,7 @@ class PrefixCacheManager:
         helper, index, is_trimmable = self._helper, self._index, self._costs.is_trimmable
         is_long = sequence.prefill_end - cached.length >= 2 * self._scheduler.config.chunk
         # The helper's pipeline has neither the vision tower nor any adapter.
-        if not (helper and is_long) or sequence.request.images or sequence.request.adapter:
+        if not (helper and is_long) or sequence.request.media or sequence.request.adapter:
             return cached, []
         points = {*self._snapshot_points(sequence, cached.length, cached.shared)}
         points |= {point for point in sequence.snapshot_points if point > cached.length}

@@ -18,7 +18,7 @@ from inference.core.request import (
     EngineRequest,
     Infill,
     Message,
-    PlacedImage,
+    PlacedMedia,
     Prompt,
     Request,
     SamplingParams,
@@ -80,7 +80,7 @@ class InputProcessor:
         engine_requests: list[EngineRequest] = []
         for given in map(request.offered, request.prompts):
             prompt = self._with_history_that_fits(given, request, context, limit)
-            tokens, images = self._encode_and_validate(prompt, request, context)
+            tokens, media = self._encode_and_validate(prompt, request, context)
             max_tokens = min(limit, context - len(tokens))
             end_tokens = self._end_tokens_for(request, prompt)
             spans = (
@@ -98,7 +98,7 @@ class InputProcessor:
                 grammar=self._grammar(request, prompt, tokens, end_tokens),
                 thinking_budget=_thinking_budget(request, prompt, max_tokens),
                 min_tokens=min(request.min_tokens, max_tokens),
-                images=images,
+                media=media,
                 snapshot_points=self._snapshot_points(request, prompt, tokens),
                 droppable_spans=spans,
                 adapter=request.adapter,
@@ -167,19 +167,19 @@ class InputProcessor:
 
     def _encode_and_validate(
         self, prompt: Prompt, request: Request, context: int
-    ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
+    ) -> tuple[Tokens, tuple[PlacedMedia, ...]]:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
-        tokens, images = self._encode(prompt, request.template_arguments, context)
+        tokens, media = self._encode(prompt, request.template_arguments, context)
         if not tokens:
             raise Failure(FailureKind.INVALID, f"{param}: must have at least one token.", param)
         if len(tokens) >= context:
             raise ContextOverflow(len(tokens), context, param)
         self.check_ids(tokens, param)
-        return tokens, images
+        return tokens, media
 
     def _encode(
         self, prompt: Prompt, arguments: Mapping[str, Any], context: int
-    ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
+    ) -> tuple[Tokens, tuple[PlacedMedia, ...]]:
         if isinstance(prompt, tuple):
             return prompt, ()
         if isinstance(prompt, Infill):

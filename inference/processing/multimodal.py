@@ -13,7 +13,7 @@ from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
 
 from inference.core.failures import Failure, FailureKind
-from inference.core.request import MediaFile, Modality, PlacedImage, Tokens
+from inference.core.request import MediaFile, Modality, PlacedMedia, Tokens
 
 MAX_FILES: dict[Modality, int] = {"image": 256, "video": 16, "audio": 64}  # In one chat.
 PLACEHOLDER_CACHE_SIZE = 1024  # Files.
@@ -39,7 +39,7 @@ class Placeholder:
 
     text: str
     token_ids: Tokens  # From its first special token to its last, which no neighbour merges with.
-    cuts: tuple[int, ...] = ()  # As in PlacedImage.
+    cuts: tuple[int, ...] = ()  # As in PlacedMedia.
 
 
 @dataclass
@@ -78,7 +78,7 @@ class MultiModalProcessor:
 
     def encode(
         self, text: str, files: Sequence[MediaFile], encode: Callable[[str], Tokens]
-    ) -> tuple[Tokens, tuple[PlacedImage, ...]]:
+    ) -> tuple[Tokens, tuple[PlacedMedia, ...]]:
         """The tokens of `text` with each mark expanded, and where each file lies in them."""
         any_mark = "|".join(re.escape(mark.text) for mark in self.marks.values())
         first, *rest = re.split(f"({any_mark})", text)
@@ -99,7 +99,7 @@ class MultiModalProcessor:
         for file, digest, placeholder in zip(files, digests, placeholders, strict=True):
             start = _find(tokens, placeholder.token_ids, stop)
             stop = start + len(placeholder.token_ids)
-            placed.append(PlacedImage(file, digest, start, stop, placeholder.cuts))
+            placed.append(PlacedMedia(file, digest, start, stop, placeholder.cuts))
         return tuple(t if t < self.vocabulary else self.filler_token for t in tokens), tuple(placed)
 
     def _placeholder(self, digest: str, file: MediaFile) -> Placeholder:

@@ -8,7 +8,7 @@ from typing import Protocol
 from inference.core.concurrency import within
 from inference.core.failures import Failure, FailureKind, out_of_memory, too_long
 from inference.core.footprint import SMALLEST_CHUNK, MemoryDemand
-from inference.core.request import longest_unsplit_image
+from inference.core.request import longest_unsplit_span
 from inference.scheduler.batching import demand_of, with_batched_prefill
 from inference.scheduler.fairness import choose_victim, victim_for
 from inference.scheduler.scheduler import SCORE_CHUNK, Scheduler
@@ -191,7 +191,7 @@ class MemoryManager:
         # A prompt's last chunks are still in the ring after they have been scheduled.
         prefilling = [s for s in lengths if not (s.has_begun_reply or s.is_finished)]
         chunks = (
-            min(chunk, s.num_tokens - s.num_cached) + longest_unsplit_image(s.request.images)
+            min(chunk, s.num_tokens - s.num_cached) + longest_unsplit_span(s.request.media)
             for s in prefilling
         )
         demand = demand_of(lengths.values(), max(chunks, default=1))

@@ -116,7 +116,7 @@ class Sequence:
         A grammar can fail in a sequence's first step, which would fail the other rows too.
         """
         request = self.request
-        is_plain = not (request.images or request.score_prompt or request.grammar)
+        is_plain = not (request.media or request.score_prompt or request.grammar)
         stops_early = any(point < self.prefill_end for point in self.snapshot_points)
         return is_plain and self.prefill_left > 1 and not (self.has_run or stops_early)
 
@@ -158,7 +158,7 @@ class Sequence:
         The row stops early at a snapshot point, and runs on to the end of an image.
         """
         start = self.num_scheduled
-        stop = chunk_end(self.request.images, min([start + count, *self.snapshot_points]))
+        stop = chunk_end(self.request.media, min([start + count, *self.snapshot_points]))
         self.num_scheduled = stop + len(draft_tokens)
         self.steps_in_flight += 1
         return Row(self.id, start, (*self.tokens[start:stop], *draft_tokens), self.num_tokens)

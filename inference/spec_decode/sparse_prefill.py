@@ -24,7 +24,7 @@ async def sparsify_prompt(
     droppable = [
         at for span in request.droppable_spans for at in range(*span) if OPENING <= at < last
     ]
-    if len(droppable) < MIN_DROPPABLE or request.images or request.score_prompt:
+    if len(droppable) < MIN_DROPPABLE or request.media or request.score_prompt:
         return request
     scores: list[float] = []
     for first in range(0, len(droppable), WINDOW):

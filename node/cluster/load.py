@@ -44,9 +44,9 @@ class PromptDigest:
 
     @classmethod
     def of(cls, request: EngineRequest) -> "PromptDigest":
-        """The digest of all that a head must read: the prompt, its images and any reply so far."""
+        """The digest of all that a head must read: the prompt, its media and any reply so far."""
         tokens = request.prompt + request.reply
-        key = memoryview(key_of(tokens, request.images, salt=request.cache_salt))
+        key = memoryview(key_of(tokens, request.media, salt=request.cache_salt))
         hasher, hashes = hashlib.blake2b(digest_size=8), []
         for index in range(1, bisect_right(_PREFIX_LENGTHS, len(tokens))):
             start, stop = (BYTES_PER_TOKEN * tokens_in(n) for n in (index - 1, index))

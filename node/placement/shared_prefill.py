@@ -111,7 +111,7 @@ class SharedPrefill:
 
     def record_prefill(self, request: EngineRequest, cached: int, began: float) -> None:
         span = range(cached, len(request.prompt) + len(request.reply) - 1)
-        is_plain = not (request.images or request.score_prompt)
+        is_plain = not (request.media or request.score_prompt)
         is_typical = is_plain and len(span) >= 2 * self._copy.config.chunk
         if is_typical and self._last_shared < began and (problem := self._problem(span, 0)):
             ratio = (self._clock() - began) / seconds_alone(problem)

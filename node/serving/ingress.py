@@ -279,11 +279,11 @@ class Ingress:
 
 
 def owned_by(tenant: str, request: EngineRequest) -> EngineRequest:
-    """`request` as `tenant`'s. The encoder cache goes by an image's digest, so that is salted."""
+    """`request` as `tenant`'s. The encoder cache goes by a file's digest, so that is salted."""
     if not tenant:
         return request
-    images = tuple(
-        replace(image, digest=hashlib.sha256(f"{tenant} {image.digest}".encode()).hexdigest())
-        for image in request.images
+    media = tuple(
+        replace(item, digest=hashlib.sha256(f"{tenant} {item.digest}".encode()).hexdigest())
+        for item in request.media
     )
-    return replace(request, tenant=tenant, images=images)
+    return replace(request, tenant=tenant, media=media)

@@ -168,9 +168,9 @@ class Pipeline:
                 async with self._turns.turn(request.tenant):
                     request = await sparsify_prompt(request, fraction, self._attention_scores)
             encoder_memory, executor = None, self._stage.executor
-            if request.images and (shard := self._stage.shard):
+            if request.media and (shard := self._stage.shard):
                 async with self._turns.turn(request.tenant):
-                    encoder_memory = await executor.run(shard.encoder_memory, request.images)
+                    encoder_memory = await executor.run(shard.encoder_memory, request.media)
             began = self._clock() if self.usage.requests == 1 else None
             async with aclosing(self._engine.generate(request, encoder_memory)) as outputs:
                 async for output in outputs:

@@ -24,7 +24,7 @@ from inference.backend.compat.vlm import (
     vision_blocks,
 )
 from inference.backend.multimodal.processor import MediaProcessor
-from inference.core.request import EncoderMemory, MediaFile, PlacedImage
+from inference.core.request import EncoderMemory, MediaFile, PlacedMedia
 from inference.core.time_sharing import yield_turn
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class EncoderCache:
         )
         self._rope_deltas: LRUCache[str, int] = LRUCache(CACHED_ROPE_DELTAS)
         self._costs: LRUCache[int | str, _Cost] = LRUCache(CACHED_COSTS)
-        self._reserved = 0  # Bytes that the outputs may come to, for the images admitted so far.
+        self._reserved = 0  # Bytes that the outputs may come to, for the files admitted so far.
         # Otherwise MLX would queue many of the encoder's blocks, each holding its scratch.
         self._after_block: Callable[[list[mx.array]], object] = _evaluate_and_yield
         for block in vision_blocks(model):
@@ -74,10 +74,10 @@ class EncoderCache:
     def _processor(self) -> MediaProcessor:
         return self._make_processor()
 
-    def memory_needed(self, images: Iterable[PlacedImage]) -> EncoderMemory:
-        """The memory to reserve for encoding and caching `images`. The encoder does not run."""
-        uncached = {image.digest: image for image in images if image.digest not in self._outputs}
-        costs = [self._cost(image) for image in uncached.values()]
+    def memory_needed(self, media: Iterable[PlacedMedia]) -> EncoderMemory:
+        """The memory to reserve for encoding and caching `media`. The encoder does not run."""
+        uncached = {item.digest: item for item in media if item.digest not in self._outputs}
+        costs = [self._cost(item) for item in uncached.values()]
         self._reserved = min(CACHE_BYTES, self._reserved + sum(cost.features for cost in costs))
         # Read through the base class, which does not count as a use.
         cached = (Cache.__getitem__(self._outputs, digest) for digest in self._outputs)
@@ -85,21 +85,21 @@ class EncoderCache:
         cache = max(self._reserved, largest, *(cost.features for cost in costs))
         return EncoderMemory(max((cost.peak for cost in costs), default=0), cache)
 
-    def get(self, image: PlacedImage) -> EncodedMedia:
-        """The encoder's output for `image`, which is computed if it is not cached."""
-        if image.digest not in self._outputs:
-            self._outputs[image.digest] = self._encode(image.file)
-        return self._outputs[image.digest]
+    def get(self, item: PlacedMedia) -> EncodedMedia:
+        """The encoder's output for `item`, which is computed if it is not cached."""
+        if item.digest not in self._outputs:
+            self._outputs[item.digest] = self._encode(item.file)
+        return self._outputs[item.digest]
 
-    def rope_delta(self, image: PlacedImage) -> int:
-        """What `image` adds to later tokens' positions.
+    def rope_delta(self, item: PlacedMedia) -> int:
+        """What `item` adds to later tokens' positions.
 
-        It is cached apart from the output, and for longer: every turn needs it for all its images,
+        It is cached apart from the output, and for longer: every turn needs it for all its files,
         even those that the prefix cache covers.
         """
-        if image.digest not in self._rope_deltas:
-            self._rope_deltas[image.digest] = self.get(image).rope_delta
-        return self._rope_deltas[image.digest]
+        if item.digest not in self._rope_deltas:
+            self._rope_deltas[item.digest] = self.get(item).rope_delta
+        return self._rope_deltas[item.digest]
 
     def _encode(self, file: MediaFile) -> EncodedMedia:
         return encode_media(self._model, *self._inputs(file))
@@ -109,12 +109,12 @@ class EncoderCache:
         self._after_block([each for each in leaves(result) if isinstance(each, mx.array)])
         return result
 
-    def _cost(self, image: PlacedImage) -> _Cost:
+    def _cost(self, item: PlacedMedia) -> _Cost:
         # Only an image's cost follows from its number of tokens: Gemma 3n pads every sound's.
-        is_clip = image.file.modality != "image"
-        key = image.digest if is_clip else image.stop - image.start
+        is_clip = item.file.modality != "image"
+        key = item.digest if is_clip else item.stop - item.start
         if key not in self._costs:
-            peak, features = self._predict_cost(self._inputs(image.file)[0])
+            peak, features = self._predict_cost(self._inputs(item.file)[0])
             self._costs[key] = _Cost(peak * (CLIP_SCRATCH_FACTOR if is_clip else 1), features)
         return self._costs[key]
 

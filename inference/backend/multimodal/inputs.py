@@ -1,4 +1,4 @@
-"""Assembles each step's side inputs from the vision encoder's outputs, on the head.
+"""Assembles each step's side inputs from the encoders' outputs, on the head.
 
 Side inputs are what a vision model takes besides tokens: embeddings, M-RoPE positions and
 cross-attention states. `compat.vlm` has their names and shapes.
@@ -15,7 +15,7 @@ import numpy as np
 from inference.backend.base.arrays import Arrays, as_numpy
 from inference.backend.compat import vlm
 from inference.backend.multimodal.encoder_cache import EncoderCache
-from inference.core.request import EngineRequest, PlacedImage
+from inference.core.request import EngineRequest, PlacedMedia
 from inference.core.step import Row
 
 _MASKED = -1e9  # In an additive mask.
@@ -25,14 +25,14 @@ _MASKED = -1e9  # In an additive mask.
 class _PromptState:
     """What the builder keeps for one sequence."""
 
-    images: tuple[PlacedImage, ...]
+    media: tuple[PlacedMedia, ...]
     length: int  # In tokens.
-    rope_deltas: list[int]  # [n] is the sum over the first n images. It grows as steps reach them.
+    rope_deltas: list[int]  # [n] is the sum over the first n files. It grows as steps reach them.
     has_sent_states: bool = False  # Whether a step has carried the cross-attention states.
 
 
 class MultiModalInputBuilder:
-    """Tracks where each sequence's images lie, and builds the side inputs of its steps."""
+    """Tracks where each sequence's media lie, and builds the side inputs of its steps."""
 
     def __init__(self, model: Any) -> None:
         """`model` is a VisionModel."""
@@ -42,7 +42,7 @@ class MultiModalInputBuilder:
         self._prompts: dict[int, _PromptState] = {}
 
     def admit(self, sequence: int, request: EngineRequest) -> None:
-        self._prompts[sequence] = _PromptState(request.images, len(request.prompt), [0])
+        self._prompts[sequence] = _PromptState(request.media, len(request.prompt), [0])
 
     def free(self, sequences: Iterable[int]) -> None:
         for sequence in sequences:
@@ -51,27 +51,27 @@ class MultiModalInputBuilder:
     def side_inputs(self, rows: Sequence[Row], tokens: mx.array) -> Arrays:
         """The side inputs for a step of `tokens` [batch, tokens].
 
-        Only a step of one row can cover an image's tokens, or have cross-attention to one.
+        Only a step of one row can cover a file's tokens, or have cross-attention to an image.
         """
         prompt, side = self._prompts[rows[0].sequence], {}
         step_span = range(rows[0].start, rows[0].start + tokens.shape[1])
-        if in_step := [image for image in prompt.images if _overlap(image, step_span)]:
+        if in_step := [item for item in prompt.media if _overlap(item, step_span)]:
             side = self._embeddings(in_step, step_span, tokens)
         if self._model.takes_positions:
             each = [self._positions(row, len(step_span)) for row in rows]
             side[vlm.POSITION_IDS] = mx.array(np.stack(each, axis=1))
-        if self._model.has_cross_attention and prompt.images:
+        if self._model.has_cross_attention and prompt.media:
             side |= self._cross_attention(prompt, step_span)
         return side
 
-    def _embeddings(self, images: list[PlacedImage], step_span: range, tokens: mx.array) -> Arrays:
-        """The text's embeddings for `tokens` [1, tokens], with the images' written over them."""
+    def _embeddings(self, media: list[PlacedMedia], step_span: range, tokens: mx.array) -> Arrays:
+        """The text's embeddings for `tokens` [1, tokens], with the media's written over them."""
         text = vlm.embed_text(self._model.whole, tokens)
         side: Arrays = {}
         stacks = []
-        for image in images:
-            encoded, overlap = self._encoder_cache.get(image), _overlap(image, step_span)
-            target, source = _relative(overlap, step_span.start), _relative(overlap, image.start)
+        for item in media:
+            encoded, overlap = self._encoder_cache.get(item), _overlap(item, step_span)
+            target, source = _relative(overlap, step_span.start), _relative(overlap, item.start)
             for name, array in encoded.per_token.items():
                 if name not in side:
                     blank = text.get(name) is None
@@ -91,18 +91,18 @@ class MultiModalInputBuilder:
         """M-RoPE positions, NumPy [3, count]. An image takes fewer positions than tokens."""
         prompt, step_span = self._prompts[row.sequence], range(row.start, row.start + count)
         positions = np.tile(np.arange(step_span.start, step_span.stop, dtype=np.int32), (3, 1))
-        for index, image in enumerate(prompt.images):
-            if image.start >= step_span.stop:
+        for index, item in enumerate(prompt.media):
+            if item.start >= step_span.stop:
                 break
             if len(prompt.rope_deltas) == index + 1:
                 prompt.rope_deltas.append(
-                    prompt.rope_deltas[-1] + self._encoder_cache.rope_delta(image)
+                    prompt.rope_deltas[-1] + self._encoder_cache.rope_delta(item)
                 )
             before, after = prompt.rope_deltas[index : index + 2]
-            positions[:, max(0, image.stop - step_span.start) :] += after - before
-            if overlap := _overlap(image, step_span):
-                own = self._encoder_cache.get(image).positions[:, _relative(overlap, image.start)]
-                positions[:, _relative(overlap, step_span.start)] = own + image.start + before
+            positions[:, max(0, item.stop - step_span.start) :] += after - before
+            if overlap := _overlap(item, step_span):
+                own = self._encoder_cache.get(item).positions[:, _relative(overlap, item.start)]
+                positions[:, _relative(overlap, step_span.start)] = own + item.start + before
         return positions
 
     def _cross_attention(self, prompt: _PromptState, step_span: range) -> Arrays:
@@ -113,14 +113,14 @@ class MultiModalInputBuilder:
         """
         if prompt.has_sent_states and step_span.start >= prompt.length:
             return {}
-        encoded_images = [self._encoder_cache.get(image).per_image for image in prompt.images]
-        states = mx.concatenate([encoded[vlm.CROSS_STATES] for encoded in encoded_images], axis=1)
+        encoded_items = [self._encoder_cache.get(item).per_image for item in prompt.media]
+        states = mx.concatenate([encoded[vlm.CROSS_STATES] for encoded in encoded_items], axis=1)
         at, end, seen = np.array(step_span)[:, None], prompt.length, []
-        pairs = list(zip_longest(prompt.images, prompt.images[1:]))
-        for image, following in reversed(pairs):
-            end = following.start if following and following.start > image.stop else end
-            seen.append((image.start <= at) & (at < end))
-        patches = [as_numpy(encoded[vlm.PATCH_MASK] >= 0) for encoded in encoded_images]
+        pairs = list(zip_longest(prompt.media, prompt.media[1:]))
+        for item, following in reversed(pairs):
+            end = following.start if following and following.start > item.stop else end
+            seen.append((item.start <= at) & (at < end))
+        patches = [as_numpy(encoded[vlm.PATCH_MASK] >= 0) for encoded in encoded_items]
         visible = np.hstack([s & p for s, p in zip(reversed(seen), patches, strict=True)])
         visible |= at >= prompt.length
         sees_any = visible.any(axis=1, keepdims=True)
@@ -134,8 +134,8 @@ class MultiModalInputBuilder:
         return side
 
 
-def _overlap(image: PlacedImage, step_span: range) -> range:
-    return range(max(image.start, step_span.start), min(image.stop, step_span.stop))
+def _overlap(item: PlacedMedia, step_span: range) -> range:
+    return range(max(item.start, step_span.start), min(item.stop, step_span.stop))
 
 
 def _relative(span: range, origin: int) -> slice:

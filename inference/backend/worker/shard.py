@@ -26,7 +26,7 @@ from inference.core.adapters import AdapterHolder
 from inference.core.failures import Failure, FailureKind, as_failure
 from inference.core.footprint import Footprint, PrefillCosts
 from inference.core.outputs import OutputToken
-from inference.core.request import EncoderMemory, EngineRequest, PlacedImage, Tokens
+from inference.core.request import EncoderMemory, EngineRequest, PlacedMedia, Tokens
 from inference.core.spec import Dtype, SpeculativeConfig
 from inference.core.step import Block, Packet, Step, StepKind, width_of
 from inference.core.time_sharing import before_switch
@@ -209,9 +209,9 @@ class ModelShard:
         with as_load_failure("The model's draft"), self._failing_launched_steps():
             return self._draft_runner.attention(tokens)
 
-    def encoder_memory(self, images: Sequence[PlacedImage]) -> EncoderMemory:
+    def encoder_memory(self, media: Sequence[PlacedMedia]) -> EncoderMemory:
         return (
-            self._layer_range.mm_inputs.encoder_memory(images)
+            self._layer_range.mm_inputs.encoder_memory(media)
             if self._layer_range.mm_inputs
             else EncoderMemory()
         )

@@ -75,8 +75,8 @@ class GroupEngine:
     def generate(
         self, request: EngineRequest, encoder_memory: EncoderMemory | None = None
     ) -> AsyncGenerator[EngineOutput]:
-        if request.images:  # Ranks hold only the language model of a vision model.
-            message = "In tensor mode this model takes no images. Load it with --mode pipeline."
+        if request.media:  # Ranks hold only the language model of a vision model.
+            message = "In tensor mode a model takes no images, video or audio. Use --mode pipeline."
             raise Failure(FailureKind.IMAGES_NEED_PIPELINE, message, "messages")
         return self._channel.stream(protocol.GENERATE, request)
 

@@ -105,7 +105,7 @@ def test_a_vision_model_divides_as_text_and_its_group_refuses_images(on_mlx, tmp
     assert has_vision(on_mlx(write_checkpoint, tmp_path, config))
     assert on_mlx(rank_profile, tmp_path, None, 2).sums == 2 * config["num_hidden_layers"]
     with pytest.raises(Failure, match="takes no images"):
-        GroupEngine.generate(None, EngineRequest((5, 6, 7), 6, images=("any",)))
+        GroupEngine.generate(None, EngineRequest((5, 6, 7), 6, media=("any",)))
 
 
 @pytest.mark.parametrize("model", ["experts", "dense"])

@@ -62,7 +62,7 @@ def request_of(folder, text, images):
     files = as_files(images)
     text = (tokenizer.bos_token or "") + marked(text, files, lambda m: mm_processor.marks[m].text)
     tokens, placed = mm_processor.encode(text, files, lambda whole: tuple(tokenizer.encode(whole)))
-    return EngineRequest(tokens, REPLY, SamplingParams(temperature=0), images=placed)
+    return EngineRequest(tokens, REPLY, SamplingParams(temperature=0), media=placed)
 
 
 def mlx_vlm_reply(folder, text, images):
@@ -115,7 +115,7 @@ def test_split_equals_mlx_vlm_alone_batched_and_replayed(
 
     asyncio.run(check((0, 4)))
     if not name.startswith("gemma"):  # Other models' large images may span several steps.
-        monkeypatch.setattr("inference.core.request.MAX_UNSPLIT_IMAGE_TOKENS", 0)
+        monkeypatch.setattr("inference.core.request.MAX_UNSPLIT_TOKENS", 0)
     asyncio.run(check((0, 1, 2, 4)))
 
 
@@ -136,7 +136,7 @@ def test_video_and_audio_equal_mlx_vlm(backend, on_mlx, folder_of, monkeypatch, 
     lengths, expected = zip(*(on_mlx(mlx_vlm_reply, folder, *chat) for chat in chats), strict=True)
     assert [len(request.prompt) for request in requests] == list(lengths)
     # Less than a whole video, and more than one of Gemma's frames, whose tokens see each other.
-    monkeypatch.setattr("inference.core.request.MAX_UNSPLIT_IMAGE_TOKENS", 80 * (name == "gemma4"))
+    monkeypatch.setattr("inference.core.request.MAX_UNSPLIT_TOKENS", 80 * (name == "gemma4"))
 
     async def check():
         async with local_ring(backend, folder, (0, 2, 4), TINY_SCHEDULER) as ring:
@@ -155,7 +155,7 @@ def test_the_memory_reserved_for_a_clip_covers_its_encoding(on_mlx, folder_of, n
     file = MediaFile(modality, video_file(0, 32) if modality == "video" else sound_file(0, 10))
 
     def measure():
-        model, (placed,) = load_vlm(folder, False), request_of(folder, "#", [file]).images
+        model, (placed,) = load_vlm(folder, False), request_of(folder, "#", [file]).media
         encoder = EncoderCache(model, lambda: MediaProcessor(folder, False))
         mx.eval(model.parameters())
         reserved, before = encoder.memory_needed([placed]).scratch, settled_memory()

@@ -3,7 +3,7 @@
 import pytest
 
 from inference.backend.base.model_kinds import kind_of
-from inference.core.request import PlacedImage, chunk_end
+from inference.core.request import PlacedMedia, chunk_end
 from inference.prefix_cache.index import key_of, shared_length
 
 QWEN = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
@@ -37,10 +37,10 @@ def test_kind_of(config, files, name, kind):
 
 
 def test_a_chunk_does_not_end_inside_an_image():
-    images = [PlacedImage(None, "ab", 2, 6), PlacedImage(None, "cd", 8, 9000)]
+    images = [PlacedMedia(None, "ab", 2, 6), PlacedMedia(None, "cd", 8, 9000)]
     assert [chunk_end(images, end) for end in (2, 3, 6, 7, 100)] == [2, 6, 6, 7, 100]
 
 
 def test_prefix_keys_diverge_where_images_differ():
-    first, second = (key_of([5, 9, 9, 7], [PlacedImage(None, d, 1, 3)]) for d in ("ab", "cd"))
+    first, second = (key_of([5, 9, 9, 7], [PlacedMedia(None, d, 1, 3)]) for d in ("ab", "cd"))
     assert shared_length(first, second) == 1

@@ -9,7 +9,7 @@ import pytest
 from inference.backend.multimodal import video_files
 from inference.backend.multimodal.video_files import VideoHeader, decode_video
 from inference.core.failures import Failure
-from inference.core.request import PlacedImage, chunk_end, chunk_start, longest_unsplit_image
+from inference.core.request import PlacedMedia, chunk_end, chunk_start, longest_unsplit_span
 from tests.support.clips import video_file
 
 
@@ -75,7 +75,7 @@ def test_a_playlist_opens_no_file(tmp_path, monkeypatch):
 
 
 def test_a_step_ends_only_between_a_videos_frames():
-    video = [PlacedImage(None, "ab", 10, 3010, cuts=(1000, 2000))]
+    video = [PlacedMedia(None, "ab", 10, 3010, cuts=(1000, 2000))]
     assert [chunk_end(video, at) for at in (10, 11, 1010, 2500)] == [10, 1010, 1010, 3010]
     assert chunk_start(video, 2500) == 2010
-    assert longest_unsplit_image(video) == 1000
+    assert longest_unsplit_span(video) == 1000

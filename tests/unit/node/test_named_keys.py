@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from inference.core.failures import Failure
-from inference.core.request import EngineRequest, PlacedImage
+from inference.core.request import EngineRequest, PlacedMedia
 from node.api.access import Access
 from node.api.common import pacing
 from node.api.common.caller import API_KEYS, CALLER, Caller
@@ -146,10 +146,10 @@ def test_a_stored_response_is_its_keys_own_and_outlasts_anothers_burst():
 
 
 def test_routing_and_the_encoder_cache_tell_tenants_apart():
-    request = EngineRequest((1,) * 32, 1, images=(PlacedImage(None, "ab" * 32, 20, 24),))
+    request = EngineRequest((1,) * 32, 1, media=(PlacedMedia(None, "ab" * 32, 20, 24),))
     owned = [owned_by(tenant, request) for tenant in ("", "a", "b")]
     assert owned[0] == request
-    assert len({each.images[0].digest for each in owned}) == 3
+    assert len({each.media[0].digest for each in owned}) == 3
     assert len({PromptDigest.of(each).hashes[0] for each in owned}) == 3
 
 
