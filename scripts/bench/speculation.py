@@ -84,6 +84,7 @@ def cluster(
 ) -> Iterator[list[NodeProcess]]:
     """Start `count` nodes on loopback, without waiting for them."""
     options = ["--model-dir", str(models), "--min-nodes", str(count)]
+    options += ["--disk-cache", "off"]  # Or each model would find the other's prompts there.
     with ExitStack() as stack:
         yield [
             stack.enter_context(
@@ -100,44 +101,47 @@ def load(node: NodeProcess, model: str, draft: str, stages: int = 1) -> Server:
     return Server(model, node.url, model, nodes=[node])
 
 
-def repeated_share(tokenizer: Tokenizer, prompt: str, reply: str) -> float:
-    """The share of the reply's tokens that end an n-gram which has come before."""
+def repeats(tokenizer: Tokenizer, prompt: str, reply: str) -> tuple[float, float]:
+    """The shares of a reply's n-grams that are in its prompt, and that are anywhere before."""
     before, new = (tokenizer.encode(text).ids for text in (prompt, reply))
     tokens = before + new
     grams = [tuple(tokens[max(0, end - NGRAM) : end]) for end in range(1, len(tokens) + 1)]
-    return sum(grams[at] in grams[:at] for at in range(len(before), len(grams))) / max(1, len(new))
+    own = range(len(before), len(grams))
+    copied = sum(grams[at] in grams[: len(before)] for at in own)
+    return copied / len(own), sum(grams[at] in grams[:at] for at in own) / len(own)
 
 
 def trained(scratch: Path, folder: Path, pair: list[Path] | None, rounds: int, tokens: int) -> None:
-    """The rows for a model with a trained head, on the held-out prompts that it repeats least."""
+    """The rows for a model with a trained head, on the held-out prompts that it copies least."""
 
     def greedy(server: Server, prompt: str | list[int]) -> Any:
         return stream(server, prompt, tokens, 0)
+
+    def least(index: int, what: str) -> list[Prompts]:
+        # The warm-up has a prompt of its own, since a head does not see a prompt that is cached.
+        chosen = sorted(shares, key=lambda prompt: shares[prompt][index])[: rounds + 1][::-1]
+        copied, repeated = (
+            median_range((100 * shares[p][i] for p in chosen[1:]), 0) for i in (0, 1)
+        )
+        print(f"{what}: {copied}% of {NGRAM}-grams are from the prompt, and {repeated}% repeat.")
+        return [[prompt] for prompt in chosen]
 
     folders = dict.fromkeys(("off", "auto", "lookup"), folder)
     drafts = {"off": "off", "lookup": "lookup", "large": "off", "drafted": "small"}
     if pair:
         folders |= {"large": pair[0], "drafted": pair[0], "small": pair[1]}
     models, home = link_models(scratch, folders), make_home(scratch / "one", drafts)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    figures = json.loads((folder / "training.json").read_text())
+    print("Acceptance on held-out text, by depth:", figures["acceptance_on_held_out_text"])
     with cluster(home, models, 1, on_core(0)) as (node,):
-        off, tokenizer = (
-            load(node, "off", "off"),
-            Tokenizer.from_file(str(folder / "tokenizer.json")),
-        )
+        off = load(node, "off", "off")
         held_out = json.loads((folder / "prompts.json").read_text()).values()
         replies = {prompt: asyncio.run(greedy(off, prompt)) for prompt in held_out}
         shares = {
-            prompt: repeated_share(tokenizer, prompt, reply.text)
-            for prompt, reply in replies.items()
-            if reply.tokens == tokens
+            p: repeats(tokenizer, p, r.text) for p, r in replies.items() if r.tokens == tokens
         }
-        # The warm-up has a prompt of its own, since a head does not see a prompt that is cached.
-        chosen = sorted(shares, key=shares.__getitem__)[: rounds + 1][::-1]
-        share = median_range((100 * shares[prompt] for prompt in chosen[1:]), 0)
-        print(f"Percent of a reply's tokens that end a repeated {NGRAM}-gram: {share}.")
-        figures = json.loads((folder / "training.json").read_text())
-        print("Acceptance on held-out text, by depth:", figures["acceptance_on_held_out_text"])
-        prompts = [[prompt] for prompt in chosen]
+        prompts, hardest = least(0, "Replies"), least(1, "The least repetitive replies")
         print_header(*HEADER)
         compare("Its head, 1 node", off, load(node, "auto", "mtp"), prompts, greedy)
         with slow_cluster(scratch / "two", models, 2) as (first, link):
@@ -148,6 +152,9 @@ def trained(scratch: Path, folder: Path, pair: list[Path] | None, rounds: int, t
             questions = [[f"An explanation of {topic}:\n\n"] for topic in TOPICS]
             compare("A draft model", large, drafted, questions, greedy)
         compare("Lookup alone, 1 node", off, load(node, "lookup", "lookup"), prompts, greedy)
+        node.ask("/v1/cluster/unload", {"model": "auto"})
+        again = load(node, "auto", "mtp")
+        compare("Its head, 1 node, least repetitive", off, again, hardest, greedy)
 
 
 def replayed(scratch: Path, args: argparse.Namespace) -> None:

@@ -87,9 +87,10 @@ class VlmTextModel(nn.Module):  # type: ignore[misc]
             side[POSITION_IDS] = mx.moveaxis(side[POSITION_IDS], 0, -1)
         if self.has_cross_attention and CROSS_STATES not in side:
             side |= self._empty_cross_attention(*tokens.shape)
-        # Qwen3.5 runs a padded batch of several tokens row by row, in caches that it replaces,
-        # unless it is asked for hidden states.
-        options = {"capture_layer_ids": ()} if self._splits_rows and min(tokens.shape) > 1 else {}
+        # Qwen3.5 runs a batch of several tokens row by row, in caches that it replaces, unless it
+        # is asked for hidden states. It then ignores padding on the right, so prompts do not ask.
+        verifies = self._splits_rows and min(tokens.shape) > 1 and not _is_padded(cache)
+        options = {"capture_layer_ids": ()} if verifies else {}
         tokens = side.pop(TOKENS, tokens)
         return self.whole.language_model(tokens, cache=cache, **side, **options).logits
 
@@ -111,6 +112,10 @@ class VisionModel(VlmTextModel):
         decoder = self.whole.language_model.get("model")
         if hasattr(decoder, "_apply_blockwise_bidirectional_overlay"):
             decoder._apply_blockwise_bidirectional_overlay = _bidirectional_image_mask
+
+
+def _is_padded(cache: LayerCaches) -> bool:
+    return any(getattr(part, "lengths", None) is not None for part in cache)
 
 
 def load_vlm(path: Path, trust_remote_code: bool) -> Any:
