@@ -84,12 +84,18 @@ class Bench:
     def decode(self, server: Server) -> tuple[Timing, list[str]]:
         """One token's timing, and the replies."""
         prompts = PROMPTS[: self._args.prompts]
-        for prompt in prompts:  # So that its prefill is cached, and its reads are not counted.
+        for prompt in prompts:  # These fill the pool, and the prefix cache.
             self._reply(server, prompt, 2)
-        before = _counts(server)
+        first = _counts(server)
+        for prompt in prompts:
+            body = {"model": server.model, "prompt": prompt, "max_tokens": 1}
+            server.nodes[0].ask("/v1/completions", body)
+        # The timed requests will read as much again for their prompts, which is not decoding.
+        before = {key: 2 * count - first[key] for key, count in _counts(server).items()}
         replies = [self._reply(server, prompt, self._args.tokens) for prompt in prompts]
         seconds = statistics.mean(1 / reply.decode_rate for reply in replies)
-        timing = _timing(seconds, before, _counts(server), sum(reply.tokens for reply in replies))
+        tokens = sum(reply.tokens - 1 for reply in replies)
+        timing = _timing(seconds, before, _counts(server), tokens)
         return timing, [reply.text for reply in replies]
 
     def prefill(self, server: Server) -> Timing:
@@ -125,10 +131,10 @@ class Bench:
 
 
 def _counts(server: Server) -> dict[str, float]:
+    in_memory = {"resident_share": 1, "hits": 0, "misses": 0, "bytes_read": 0}
     time.sleep(REPORT_SECONDS)
     (placement,) = server.nodes[0].ask("/v1/cluster")["placements"]
-    in_memory = {"resident_share": 1, "hits": 0, "misses": 0, "bytes_read": 0}
-    return dict(placement.get("offload", in_memory))
+    return {key: placement.get("offload", in_memory)[key] for key in in_memory}
 
 
 def _timing(
@@ -256,7 +262,7 @@ def main() -> None:
     parser.add_argument("--bits", type=int, choices=(4, 8), help="quantize the random weights")
     parser.add_argument("--layers", type=int, help="keep only that many of the shape's")
     parser.add_argument("--shares", type=float, nargs="+", default=[0.5, 0.25], help="resident")
-    parser.add_argument("--tokens", type=int, default=24, help="in each reply")
+    parser.add_argument("--tokens", type=int, default=20, help="in each reply")
     parser.add_argument("--prompts", type=int, choices=range(1, len(PROMPTS) + 1), default=2)
     parser.add_argument("--prompt", type=int, default=1000, help="the long one's tokens, or 0")
     parser.add_argument("--one-node", action="store_true", help="leave out the row for two")

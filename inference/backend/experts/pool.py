@@ -1,6 +1,6 @@
 """The experts that a stage holds in memory, and computing with them in place of whole stacks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -22,8 +22,11 @@ FEW_ROUTES = 64  # With fewer than this, a block does not sort its inputs by exp
 class BlockSlots:
     """One block's resident experts. It replaces the stacks of `module`, and computes for them."""
 
-    def __init__(self, block: ExpertBlock, module: Any, reader: ExpertReader) -> None:
+    def __init__(
+        self, block: ExpertBlock, module: Any, reader: ExpertReader, on_routed: Callable[[], None]
+    ) -> None:
         self.block, self.table, self._reader = block, SlotTable(), reader
+        self._on_routed = on_routed
         self.hits = self.misses = 0
         self._weights = SlotWeights(block)
         self._stacks = {name: module[name] for name in block.stacks}
@@ -50,6 +53,7 @@ class BlockSlots:
         """What the stack `name` would return. `x` is `[..., rows, inputs]`."""
         experts = as_numpy(indices)  # Which runs the model up to its router.
         if indices is not self._routed:  # The stacks of a block are called with the same array.
+            self._on_routed()
             yield_turn()
             self._fill_slots(experts)
             self._routed = indices
@@ -155,13 +159,21 @@ class ExpertPool:
     It implements `inference.backend.loader.resident.OffloadedExperts`.
     """
 
-    def __init__(self, blocks: Sequence[ExpertBlock], modules: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        blocks: Sequence[ExpertBlock],
+        modules: Mapping[str, Any],
+        on_routed: Callable[[], None],
+    ) -> None:
         """Takes over `blocks` in the model whose `modules`, by path, are given.
 
         The weights that the blocks name must be placeholders, and all others loaded.
+        `on_routed` is called whenever a forward has been evaluated up to a router.
         """
         self._reader = ExpertReader(blocks)
-        self._blocks = [BlockSlots(block, modules[block.path], self._reader) for block in blocks]
+        self._blocks = [
+            BlockSlots(block, modules[block.path], self._reader, on_routed) for block in blocks
+        ]
 
     def use(self) -> ExpertUse:
         blocks = self._blocks

@@ -7,12 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from greenlet import getcurrent
 from mlx.utils import tree_map, tree_unflatten
 
 from inference.backend.base.arrays import placeholder
 from inference.backend.base.folders import as_load_failure, has_vision, read_json
 from inference.backend.checkpoint.build import build_published, is_corrected
 from inference.backend.checkpoint.tokenizers import load_tokenizer
+from inference.backend.compat.layer_caches import (
+    compact_recurrent_states,
+    is_recurrent,
+    leaves,
+    states,
+)
 from inference.backend.experts.discovery import find_blocks, has_experts, with_expert_sizes
 from inference.backend.experts.pool import ExpertPool
 from inference.backend.kv_cache.block_pool import BlockCopier, BlockPool
@@ -21,9 +28,9 @@ from inference.backend.loader.resident import ResidentWeights
 from inference.backend.multimodal.inputs import MultiModalInputBuilder
 from inference.backend.probe.capabilities import ModelCapabilities, probe, weights_of
 from inference.backend.probe.scratch import measure_scratch
-from inference.backend.split.forward import LayerRange
+from inference.backend.split.forward import LayerRange, PausedForward
 from inference.backend.worker.shard import ModelShard
-from inference.core.footprint import ModelProfile
+from inference.core.footprint import SMALLEST_CHUNK, ModelProfile
 from inference.core.spec import Dtype, Shard
 from inference.core.time_sharing import yield_turn
 from inference.prefix_cache.disk import DiskCache
@@ -150,7 +157,15 @@ def _load_all_but_experts(
     needed = [name for name in needed if id(weights[name]) not in on_disk]
     del weights
     _load_weights(model, needed, resident)
-    resident.experts = ExpertPool(blocks, modules)
+    resident.experts = ExpertPool(blocks, modules, _release_activations)
+
+
+def _release_activations() -> None:
+    """Computes the running prefill's recurrent states, each of which holds its layer's inputs."""
+    forward = getcurrent()
+    if isinstance(forward, PausedForward) and forward.tokens.shape[1] > SMALLEST_CHUNK:
+        compact_recurrent_states(forward.cache)
+        mx.eval(states(list(filter(is_recurrent, leaves(forward.cache)))))
 
 
 def _load_weights(model: Any, needed: list[str], resident: ResidentWeights) -> None:
