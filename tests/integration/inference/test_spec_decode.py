@@ -123,7 +123,9 @@ class Listening(OracleProposer):
         return await super().draft(asks)
 
 
-@pytest.mark.parametrize("kind", HEADS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=() if k == "qwen3_5_mtp" else pytest.mark.slow) for k in HEADS]
+)
 def test_a_head_drafts_mid_reply_in_a_batch_on_a_ring_as_it_does_afresh_on_one_node(
     backend, make_model, on_mlx, tmp_path, kind
 ):
