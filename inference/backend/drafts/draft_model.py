@@ -16,7 +16,7 @@ from inference.core.step import Row
 from inference.core.time_sharing import is_shared, yield_turn
 from inference.spec_decode.proposers import DRAFT_CONTEXT, DraftRequest
 
-PREFILL_CHUNK = 256  # Tokens.
+PREFILL_CHUNK, LAST_CHUNK = 256, 16  # Tokens.
 LOOKAHEAD_TOKENS = 4  # Generated for sparse prefill, which sums their attention to the prompt.
 
 
@@ -31,7 +31,8 @@ class DraftModel:
         self._model, self._vocabulary = model, vocabulary
         self._own_vocabulary = model(mx.array([[0]])).shape[-1]
         self._caches: LayerCaches = []
-        self._checkpoint: CacheCheckpoint | None = None  # After the last known token but one.
+        self._checkpoint: CacheCheckpoint | None = None  # After the last known token.
+        self._next_logits = mx.zeros(0)  # After that token too.
         self._sequence, self._start = -1, 0  # `_start` is the first cached token's position.
 
     def observe(self, rows: Mapping[int, Row], taps: Arrays) -> None:
@@ -47,11 +48,13 @@ class DraftModel:
         # With the target's own random keys, the two agree as often as their distributions do.
         sampler = Sampler(request.request, self._vocabulary)
         first = len(request.known) + len(request.draft_tokens)
-        tokens, draft_tokens = mx.array([request.known[-1], *request.draft_tokens]), []
+        logits, draft_tokens = self._next_logits, list[mx.array]()
+        if request.draft_tokens:
+            logits = self._logits(mx.array(request.draft_tokens), self._caches)
         for position in range(first, first + request.count):
-            tokens = sample(self._logits(tokens, self._caches), [sampler], [position])
-            mx.async_eval(tokens)
-            draft_tokens.append(tokens)
+            logits = self._logits(draft_tokens[-1], self._caches) if draft_tokens else logits
+            draft_tokens.append(sample(logits, [sampler], [position]))
+            mx.async_eval(draft_tokens[-1])
         return [tuple(as_list(mx.concatenate(draft_tokens)))]
 
     def attention(self, tokens: Tokens) -> list[float]:
@@ -77,19 +80,24 @@ class DraftModel:
         return as_list(total)
 
     def _catch_up(self, request: DraftRequest) -> None:
-        """Rolls back the last draft, and prefills the known tokens but the last.
+        """Rolls back the last draft, and reads the known tokens that are new.
 
         Of a long text it reads only the last DRAFT_CONTEXT / 2 tokens, and starts afresh when the
         cache has grown to twice that.
         """
-        end, checkpoint = len(request.known) - 1, self._checkpoint
+        end, checkpoint = len(request.known), self._checkpoint
         if checkpoint and request.sequence == self._sequence and end - self._start < DRAFT_CONTEXT:
             checkpoint.restore(self._caches, checkpoint.length)
-            self._prefill(request.known[self._start + checkpoint.length : end])
+            unread = request.known[self._start + checkpoint.length :]
         else:
             self._sequence, self._start = request.sequence, max(0, end - DRAFT_CONTEXT // 2)
-            self._caches, self._checkpoint = make_layer_caches(self._model), None
-            self._prefill(request.known[self._start : end])
+            self._caches = make_layer_caches(self._model)
+            unread = request.known[self._start :]
+        self._checkpoint = None
+        # The last few go in one pass with logits, since each pass reads all the weights.
+        self._prefill(unread[:-LAST_CHUNK])
+        if unread:
+            self._next_logits = self._logits(mx.array(unread[-LAST_CHUNK:]), self._caches)
         self._checkpoint = CacheCheckpoint(self._caches, end - self._start)
 
     def _prefill(self, tokens: Sequence[int]) -> None:
