@@ -17,7 +17,7 @@ WIDTHS = (2, 3, 4, 5, 6, 8, 12, 16)  # Few, since a device prepares its kernels 
 LONGEST_STREAK = 8  # Longer ones count as this.
 MIN_SPEEDUP = 1.08  # Over plain decoding, for drafts to be used.
 MIN_CHANCE_TO_FOLLOW = 0.25  # That a step behind those in flight will be of use.
-MIN_CHANCE = 0.1  # A draft token that is less likely to be accepted is never sent.
+MIN_CHANCE = 0.2  # A draft token that is less likely to be accepted is never sent.
 
 # Until they are timed, as shares of a plain step: one more token in a step, and drafting it.
 ASSUMED_TOKEN_COST, ASSUMED_DRAFT_COST = 0.04, 0.1
@@ -26,7 +26,7 @@ ASSUMED_TOKEN_COST, ASSUMED_DRAFT_COST = 0.04, 0.1
 UNTRIMMABLE_BATCH_SHARE = 0.65
 SAMPLES_NEEDED, SAMPLES_KEPT = 3, 9
 # The steps after which a time that has not been taken again is forgotten, and so is taken anew.
-PLAIN_LIFETIME, DRAFTING_LIFETIME = 256, 1024
+PLAIN_LIFETIME, DRAFTING_LIFETIME = 128, 1024
 
 ALLOWANCE = 0.01  # What each step adds to a budget that is spent.
 MAX_VERIFY_BUDGET, MAX_TRIAL_BUDGET = 8.0, 16.0
