@@ -23,7 +23,6 @@ from node.base.process import NodeProcess
 from scripts.bench import replay
 from scripts.bench.links import slow_cluster
 from scripts.dev.loads import Reply, median_range, print_header, print_row, ratios, stream
-from scripts.dev.namespaces import ip
 from scripts.dev.servers import Server, on_core
 from scripts.dev.slow_lan import enter_private_network
 
@@ -212,7 +211,6 @@ def main() -> None:
     args = parser.parse_args()
     if args.part == "trained":
         enter_private_network()
-        ip("link set lo up")
     with tempfile.TemporaryDirectory() as scratch:
         if args.part == "trained":
             trained(Path(scratch), args.folder, args.pair, args.rounds, args.tokens)

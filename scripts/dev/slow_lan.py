@@ -37,6 +37,7 @@ def enter_private_network() -> None:
     """Start this program again in a namespace that has only loopback, unless it is in one."""
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         os.execvp("unshare", ["unshare", "--net", *sys.orig_argv])
+    ip("link set lo up")
 
 
 @contextmanager
