@@ -148,9 +148,8 @@ class SpeculativeDecoder:
                 state.recorded_at = None
         if not (tokens and states and step.kind in (StepKind.DECODE, StepKind.VERIFY)):
             return
-        for (
-            state
-        ) in states:  # Of those within the accepted tokens, a rewind can need only the last.
+        for state in states:
+            # Of those within the accepted tokens, a rewind can need only the last.
             settled = sum(start <= state.sequence.num_tokens for start in state.checkpoints)
             del state.checkpoints[: max(0, settled - 1)]
         if not self._may_speculate(states):
@@ -265,13 +264,14 @@ class SpeculativeDecoder:
     def _plan(self, states: list[_DraftState]) -> DraftPlan | None:
         if not self._may_speculate(states):
             return None
-        widest, drafter = self._widest(states), self._drafter_for(states)
-        can_draft = self._policy.may_start_drafter or any(s.is_drafter_current for s in states)
+        load, widest, drafter = self._load(states), self._widest(states), self._drafter_for(states)
+        is_current = any(state.is_drafter_current for state in states)
+        can_draft = is_current or self._policy.may_start_drafter(load)
         chances = self._policy.drafter.chances(0, widest - 1) if drafter and can_draft else ()
         rows = [
             RowForecast(s.lag + 1, s.lookup.chances(len(s.lookup.tokens)), chances) for s in states
         ]
-        plan = self._policy.plan(self._load(states), rows, widest, is_trimmable=self._is_trimmable)
+        plan = self._policy.plan(load, rows, widest, is_trimmable=self._is_trimmable)
         checkpoints = len(self._states) + states[0].sequence.steps_in_flight - 1
         longest = max(state.sequence.num_tokens for state in states)
         return plan if plan and self._has_room(max(1, checkpoints), longest) else None
@@ -353,7 +353,7 @@ class SpeculativeDecoder:
             state.recorded_at, state.was_plain = now, is_plain
 
     def _load(self, states: list[_DraftState]) -> Load:
-        return Load(len(states), len(self._scheduler.active))
+        return Load.of([state.sequence.num_tokens for state in states], len(self._scheduler.active))
 
     def _state(self, sequence: Sequence) -> _DraftState:
         if sequence.id not in self._states:

@@ -27,9 +27,14 @@ UNTRIMMABLE_BATCH_SHARE = 0.65
 SAMPLES_NEEDED, SAMPLES_KEPT = 3, 9
 # The steps after which a time that has not been taken again is forgotten, and so is taken anew.
 PLAIN_LIFETIME, DRAFTING_LIFETIME = 128, 1024
+# A wide step of a batch can cost several plain ones. So for this many steps from its first try, a
+# batch widens only from what has been timed. After that it may try a wide step outright.
+CAUTIOUS_STEPS = 256
+SHORT_CONTEXT = 8192  # Tokens. Beyond it, times are kept apart for each doubling.
 
 ALLOWANCE = 0.01  # What each step adds to a budget that is spent.
 MAX_VERIFY_BUDGET, MAX_TRIAL_BUDGET = 8.0, 16.0
+FIRST_BATCH_BUDGET = 1.0  # Of each kind. A batch's gains vary less than a lone sequence's.
 MAX_STEP_LOSS = 3.0  # A step that loses more was held up by something else.
 MAX_TRIAL_LOSS = 32.0
 TRIAL_EVERY = 32  # The fewest steps between trials of a drafter whose last token was wrong.
@@ -41,6 +46,12 @@ class Load(NamedTuple):
 
     rows: int
     running: int  # Sequences in the pipeline, in this step or not.
+    context_class: int = 0
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], running: int) -> "Load":
+        """For a step of sequences that have `lengths` tokens."""
+        return cls(len(lengths), running, (max(lengths) // SHORT_CONTEXT).bit_length())
 
 
 class RowForecast(NamedTuple):
@@ -97,12 +108,30 @@ class _Times:
 
 
 @dataclass
+class _Budgets:
+    """What may yet be lost: on verify steps, and on a drafter's trials and its reading of prompts.
+
+    Gains refill both, and otherwise each grows by ALLOWANCE a step.
+    """
+
+    verify: float
+    trial: float
+
+    def add(self, gain: float) -> None:
+        self.verify = min(self.verify + gain, MAX_VERIFY_BUDGET)
+        self.trial = min(self.trial + gain, MAX_TRIAL_BUDGET)
+
+    def count_step(self) -> None:
+        self.verify += ALLOWANCE * (self.verify <= 0)
+        self.trial += ALLOWANCE * (self.trial <= 0)
+
+
+@dataclass
 class DraftLengthPolicy:
     """Measured acceptance and times, and the step that they favour.
 
-    Predictions can be wrong, so two budgets bound the loss. One is for verify steps. The other is
-    for a drafter's trials, and its first reading of a prompt. Gains refill both, and otherwise each
-    grows by ALLOWANCE a step.
+    Predictions can be wrong, so budgets bound the loss. Batches have their own, so that they do
+    not spend what lone sequences gain, nor stop those from drafting.
     """
 
     lookup: Acceptance = field(
@@ -117,8 +146,13 @@ class DraftLengthPolicy:
     _has_run: set[tuple[int, int]] = field(default_factory=set)  # Rows and width; 0 for drafting.
     _steps: int = 0
     _last_drafted: int = 0
-    _verify_budget: float = MAX_VERIFY_BUDGET / 2
-    _trial_budget: float = MAX_TRIAL_BUDGET / 2
+    _first_verified: dict[Load, int] = field(default_factory=dict)  # At which step.
+    _lone: _Budgets = field(
+        default_factory=lambda: _Budgets(MAX_VERIFY_BUDGET / 2, MAX_TRIAL_BUDGET / 2)
+    )
+    _batched: _Budgets = field(
+        default_factory=lambda: _Budgets(FIRST_BATCH_BUDGET, FIRST_BATCH_BUDGET)
+    )
 
     # Decisions.
 
@@ -127,14 +161,16 @@ class DraftLengthPolicy:
     ) -> DraftPlan | None:
         """The step with the most expected tokens a second, or None for one without drafts."""
         has_drafts = any(row.lookup or row.drafter for row in rows)
-        if not has_drafts or self._verify_budget <= 0 or 1 not in (timed := self._timed(load)):
+        may_lose = self._budgets(load).verify > 0
+        if not (has_drafts and may_lose) or 1 not in (timed := self._timed(load)):
             return None
         costs, least = _filled_in(timed, load.rows), min(row.known for row in rows)
         plain, share = costs[1], 1.0
         if not is_trimmable and len(rows) > 1:  # It is judged by its steady state.
             rows, share = [row._replace(known=1) for row in rows], UNTRIMMABLE_BATCH_SHARE
         per_draft = self._draft_times[load.rows].seconds(self._steps) or plain * ASSUMED_DRAFT_COST
-        widest = min(widest, max(2 * max(timed), least + 3))  # A guess far out could cost much.
+        reach = 1 if self._is_cautious(load) else 3  # A guess far out could cost much.
+        widest = min(widest, max(2 * max(timed), least + reach))
         best, best_rate, known = None, MIN_SPEEDUP * len(rows) / plain, rows[0].known
         for width in (width for width in WIDTHS if least < width <= widest):
             for uses_drafter in (False, True) if any(row.drafter for row in rows) else (False,):
@@ -154,16 +190,15 @@ class DraftLengthPolicy:
         """Whether to send a step behind those in flight, which is of use with that chance."""
         return chance >= MIN_CHANCE_TO_FOLLOW
 
-    @property
-    def may_start_drafter(self) -> bool:
+    def may_start_drafter(self, load: Load) -> bool:
         """Whether the drafter may catch up with text that it has not read."""
-        return self._trial_budget > 0
+        return self._budgets(load).trial > 0
 
     def should_try_drafter(
         self, load: Load, widest: int, *, is_trimmable: bool, was_right: bool
     ) -> bool:
         """Whether to have an unused drafter predict a token, only to learn its acceptance."""
-        is_due = self.may_start_drafter and self._steps - self._last_drafted >= TRIAL_EVERY
+        is_due = self.may_start_drafter(load) and self._steps - self._last_drafted >= TRIAL_EVERY
         if not (is_due or was_right):
             return False
         self._last_drafted = self._steps
@@ -174,7 +209,7 @@ class DraftLengthPolicy:
 
     def record_plain(self, load: Load, seconds: float | None) -> None:
         """Note a decode step, and the time since the one before if that was a decode step too."""
-        self._count_step()
+        self._count_step(load)
         if seconds:
             times = self._step_times[load, 1]
             times.record(seconds, self._steps, PLAIN_LIFETIME)
@@ -183,16 +218,16 @@ class DraftLengthPolicy:
 
     def record_verify(self, load: Load, width: int, seconds: float, drafting: float) -> None:
         """Note that a verify step took `seconds`, of which it waited `drafting` for its drafts."""
+        self._first_verified.setdefault(load, self._steps)
+        lifetime = CAUTIOUS_STEPS if self._is_cautious(load) else DRAFTING_LIFETIME
         if seconds > drafting:
-            self._step_times[load, width].record(seconds - drafting, self._steps, DRAFTING_LIFETIME)
+            self._step_times[load, width].record(seconds - drafting, self._steps, lifetime)
 
     def record_yield(self, load: Load, width: int, tokens: int, seconds: float) -> None:
         """Add what a verify step gained over plain decoding, or lost, to the budgets."""
-        self._count_step()
+        self._count_step(load)
         if (plain := self._plain.get(load)) and self._has_run_before(load.rows, width):
-            gain = max(tokens / load.rows - seconds / plain, -MAX_STEP_LOSS)
-            self._verify_budget = min(self._verify_budget + gain, MAX_VERIFY_BUDGET)
-            self._trial_budget = min(self._trial_budget + gain, MAX_TRIAL_BUDGET)
+            self._budgets(load).add(max(tokens / load.rows - seconds / plain, -MAX_STEP_LOSS))
 
     def record_drafting(self, rows: int, count: int, seconds: float) -> None:
         """Note the drafter's time for `count` tokens of each row."""
@@ -203,12 +238,18 @@ class DraftLengthPolicy:
         """Charge the drafter's time for a trial, or for catching up with unread text."""
         self._last_drafted = self._steps
         if (plain := self._plain.get(load)) and self._has_run_before(load.rows, 0):
-            self._trial_budget -= min(seconds / plain, MAX_TRIAL_LOSS)
+            self._budgets(load).trial -= min(seconds / plain, MAX_TRIAL_LOSS)
 
-    def _count_step(self) -> None:
+    def _count_step(self, load: Load) -> None:
         self._steps += 1
-        self._verify_budget += ALLOWANCE * (self._verify_budget <= 0)
-        self._trial_budget += ALLOWANCE * (self._trial_budget <= 0)
+        self._budgets(load).count_step()
+
+    def _budgets(self, load: Load) -> _Budgets:
+        return self._lone if load.rows == 1 else self._batched
+
+    def _is_cautious(self, load: Load) -> bool:
+        since = self._steps - self._first_verified.get(load, self._steps)
+        return load.rows > 1 and since < CAUTIOUS_STEPS
 
     def _has_run_before(self, rows: int, width: int) -> bool:
         """Work of a new shape may compile kernels, which says nothing of what it costs."""

@@ -73,3 +73,30 @@ def test_lookup_is_preferred_to_a_drafter_that_is_no_better():
     for _ in range(3):
         policy.record_plain(load, 1)
     assert (plan(likely), plan([0.2])) == ((4, False), (4, True))
+
+
+@pytest.mark.parametrize("acceptance", [0.3, 0.65])
+def test_a_short_batch_that_fills_the_device_loses_little_whatever_was_gained_before(acceptance):
+    policy = DraftLengthPolicy()
+    assert speedup(acceptance, 0.03, 0.03, policy=policy, tokens=500) > 1
+    assert speedup(acceptance, 0.25, 0.2, rows=4, policy=policy, tokens=64) >= 0.95
+
+
+def test_a_batch_tries_wide_steps_in_the_end_though_a_narrow_one_did_not_pay():
+    policy, load = DraftLengthPolicy(), Load(4, 4)
+    rows, widths = [RowForecast(1, (), [0.8, 0.6, 0.5])] * 4, []
+    for _ in range(400):
+        if plan := policy.plan(load, rows, 8, is_trimmable=True):
+            widths.append(plan.width)
+            policy.record_verify(load, plan.width, 1.8, 0)  # Any width takes as long.
+            policy.record_yield(
+                load, plan.width, 4 * (1 + sum(rows[0].drafter[: plan.width - 1])), 1.8
+            )
+        else:
+            policy.record_plain(load, 1)
+    assert widths[:4] == [2, 2, 2, 4] and len(widths) > 100
+
+
+def test_times_at_a_long_context_say_nothing_of_a_short_one():
+    assert Load.of([10, 8000], 2) == Load.of([300, 300], 2) != Load.of([300, 100_000], 2)
+    assert Load.of([70_000], 1) == Load.of([100_000], 1) != Load.of([30_000], 1)
