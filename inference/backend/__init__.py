@@ -6,14 +6,14 @@ compat      every use of the libraries' private parts
 base        arrays, the device, model folders
 kv_cache    running sequences' caches, prefix-cache blocks, quantized KV
 sampling    from logits to tokens
-multimodal  vision models and their inputs
+multimodal  a chat's images, video and audio
 checkpoint  builds a model or a tokenizer from its folder
 adapters    LoRA adapters, applied to a loaded model
 experts     keeps a mixture's experts on disk, and some in memory
 split       runs a range of a model's layers
 probe       finds a model's capabilities and memory needs
 drafts      draft models and heads for speculative decoding
-tasks       embedding, reranking and audio models
+tasks       embedding, reranking, audio and diffusion models
 worker      executes steps on a loaded shard
 loader      loads a shard
 gateway     `Backend`, through which the event loop calls all of these

@@ -4,7 +4,7 @@
 - step: what travels round the ring.
 - spec: a pipeline, its stages and their shards.
 - footprint: the memory that a model takes.
-- jobs: work for embedding, reranking and speech models.
+- jobs: work for embedding, reranking and audio models.
 - adapters, diffusion: what a node asks of a stage with LoRA adapters, and of a diffusion model.
 - failures: the one exception that users see.
 - weight_files: which of a checkpoint's files are its weights.

@@ -5,7 +5,7 @@ events back into its own replies. The layers, lowest first, where each imports o
 
 - common/: what the dialects share, including the one handler that generates.
 - openai/, anthropic/, ollama/: the dialects.
-- admin/: ringlet's own routes, for the cluster, its models and its settings.
+- admin/: ringlet's own routes, for the cluster and its models, requests, settings and keys.
 - viewer/: the web page.
 - access.py, errors.py, openapi.py: who may call, errors as JSON, and /openapi.json.
 - server.py: the application, with its list of route tables, and its listening sockets.

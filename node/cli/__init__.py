@@ -5,7 +5,7 @@ The commands:
 - start, status, chat, search, plan, bench, demo: the command of the same name
 - models: `models`, `load`, `unload`, `pull`, `rm` and `clear-cache`
 - pairing: `invite` and `join`, with their networking in invitations
-- keys: `key`
+- keys: `key`, with `add`, `list` and `revoke`
 - requests: `requests` and `cancel`
 - running: `stop` and `logs`
 - launch: `launch`, with each agent's configuration in agents, and its way into TLS in tunnel

@@ -3,6 +3,8 @@
 Models with random weights:
 - `checkpoints`: writes a text model's weights and a byte-level tokenizer.
 - `media_checkpoints`: tiny vision, embedding, reranking and audio models.
+- `diffusion_checkpoints`: tiny diffusion language models.
+- `adapters`: LoRA adapters for tiny models.
 - `tiny_configs`: a tiny config for every architecture of mlx-lm and mlx-vlm.
 - `shapes`: the larger models that benchmarks run.
 - `flagships`: header-only checkpoints of large models. Run it to check their sizes.

@@ -5,6 +5,5 @@
     heads        drafters that read the target's hidden states, which are kept here until they do
     head_runners the ways to run one: as a batch, a sequence at a time, or on the target's KV
 
-Of the backend, it may import compat, base, kv_cache, sampling, multimodal, checkpoint, split and
-probe.
+Of the backend, it may import `probe` and the layers below it.
 """

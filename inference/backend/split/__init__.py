@@ -4,6 +4,5 @@ trace          finds where a model can be cut, and what each layer depends on
 forward        runs one range of layers
 intermediates  serializes the tensors that pass between stages
 
-Of the backend, this package may import `compat`, `base`, `kv_cache`, `sampling`, `multimodal` and
-`checkpoint`.
+Of the backend, this package may import `experts` and the layers below it.
 """

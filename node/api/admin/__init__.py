@@ -2,7 +2,7 @@
 
 - routes.py: health, the cluster's state, metrics, settings, the prefix cache, warm-up, shutdown
   and key rotation.
-- model_routes.py: planning, loading, unloading, pulling and removing a model.
+- model_routes.py: finding, planning, loading, unloading, pulling, updating and removing a model.
 - request_routes.py: listing and cancelling requests.
 - key_routes.py: adding, listing and revoking named API keys.
 - cluster.py: the cluster's state as JSON.

@@ -1,7 +1,7 @@
 """What every dialect shares. It imports no other part of `node.api`.
 
 - body.py: parsing JSON within limits, and `Body`, the base of every request body.
-- fields.py, content.py: sampling options, tools, and a message's text and images.
+- fields.py, content.py: sampling options, tools, and a message's text and media.
 - custom_tools.py: OpenAI's tools that take free text, as functions.
 - exchange.py: `Exchange`, the interface that a dialect implements.
 - client.py: whether a client is on this machine.
