@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import resource
 import secrets
 import shlex
 import signal
@@ -30,6 +29,7 @@ from node.api.server import MAX_CONNECTIONS, HttpServer, make_app
 from node.base.config import DEFAULT_HOME, SMALL_MODEL, Config, UsageError, usable_addresses
 from node.base.home import RunningNode, local_url, register_running
 from node.base.macos import Mac, boot_id, host_names, this_mac
+from node.base.process import allow_open_files
 from node.base.sockets import bind
 from node.base.tls import ServerTls
 from node.cluster.api_keys import ApiKeys
@@ -145,13 +145,6 @@ async def _drain_on(stop: asyncio.Event, services: Services, metrics: Metrics) -
     await stop.wait()
     log.info("Stopping. Press Ctrl-C again to stop at once.")
     await together(services.drain(), within(DRAIN_SECONDS, requests_finished()))
-
-
-def allow_open_files(count: int) -> None:
-    """Raise the soft limit on open files towards `count`. macOS starts a process with 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def _http_hosts(config: Config, addresses: Sequence[str]) -> Sequence[str]:

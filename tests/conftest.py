@@ -15,7 +15,7 @@ from hypothesis import settings
 
 from inference.backend.gateway import Backend
 from networking.discovery.interfaces import loopback_name
-from node.app import allow_open_files
+from node.base.process import allow_open_files
 from scripts.dev.checkpoints import write_tokenizer, write_weights
 from tests.support.models import LLAMA
 from tests.support.nodes import Nodes

@@ -29,9 +29,7 @@ class DirectFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._drops_pages = (
-            False  # Whether reads go through the cache, and must be cleared from it.
-        )
+        self._drops_pages = False  # Whether reads go through the cache, and must leave it.
         try:
             self._fd = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
         except OSError as error:
@@ -39,6 +37,12 @@ class DirectFile:
                 raise
             self._fd, self._drops_pages = os.open(path, os.O_RDONLY), True
         bypass_cache_on_macos(self._fd)
+        self._opened_as = self._version()
+
+    @property
+    def was_written(self) -> bool:
+        """Whether the file has been written to since it was opened."""
+        return self._version() != self._opened_as
 
     def read(self, offset: int, size: int, buffer: memoryview) -> memoryview:
         """The bytes asked for, as a part of `buffer`, which must begin on a page."""
@@ -55,6 +59,10 @@ class DirectFile:
 
     def close(self) -> None:
         os.close(self._fd)
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self._fd)
+        return status.st_size, status.st_mtime_ns  # Not the ctime, which deleting it changes too.
 
 
 def bypass_cache_on_macos(fd: int) -> None:

@@ -33,6 +33,8 @@ READ_BUFFER_SHARE = 1 / 2
 # By device: a dense model's step overhead, and its attention parity as a share of the position at
 # which the KV is as large as the weights. Metal's are estimates from Macs' published speeds.
 _PREFILL_FACTORS = {"cpu": (32, 0.1), "metal": (32, 0.5), "cuda": (256, 0.5)}
+# Roughly how many times longer a GPU's step takes over weights that are partly on disk.
+_DISK_SLOWDOWN = 32
 
 
 @dataclass(frozen=True)
@@ -171,10 +173,17 @@ class PrefillCosts:
 
     @classmethod
     def of(
-        cls, profile: "ModelProfile", device_kind: str, *, supports_batching: bool
+        cls,
+        profile: "ModelProfile",
+        device_kind: str,
+        *,
+        supports_batching: bool,
+        offloads: bool = False,
     ) -> "PrefillCosts":
         """A token uses only some experts, but a chunk reads them all, so their steps cost more."""
         overhead, parity = _PREFILL_FACTORS[device_kind]
+        if offloads and device_kind != "cpu":  # A CPU is hardly faster than its disk.
+            overhead *= _DISK_SLOWDOWN
         layers = profile.layers
         weights, inactive = sum(s.weights for s in layers), sum(s.inactive for s in layers)
         if profile.why_whole:  # Its weights are not told apart by layer.

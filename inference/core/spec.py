@@ -76,6 +76,7 @@ class Shard:
     dtype: Dtype | None = None  # None keeps the checkpoint's.
     kv_bits: KvBits | None = None
     footprint: Footprint | None = None  # Its lease's terms, which its steps must stay within.
+    store: str = ""  # The node's store, whose files are written to without changing any weight.
 
 
 @dataclass(frozen=True)

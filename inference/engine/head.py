@@ -304,6 +304,8 @@ class Engine:
         if not can_wait:
             await self._record(returned, self._read(returned))
         self._scheduler.mark_returned(step)
+        if step.free:
+            self._memory.notify()
         self._prefix_cache.on_step_returned(step)
         return returned if can_wait else None
 

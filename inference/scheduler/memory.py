@@ -37,7 +37,7 @@ class MemoryAllocator(Protocol):
         """Like `try_grow`, but evict idle models if that is enough. None means success."""
 
     async def shrink(self, demand: MemoryDemand) -> None:
-        """Shrink the leases if they are far larger than `demand`."""
+        """Shrink the leases if they are far larger than `demand`. The stages hold no more."""
 
     async def lease_prefixes(self, size: int) -> int:
         """Hold up to `size` free bytes, over all stages, for the prefix cache. Return how many."""
@@ -101,7 +101,8 @@ class MemoryManager:
             if all_served:
                 self._blocked_since = None
             # A pipeline that only waits must not hold what another needs in order to finish.
-            if self.allocator and (all_served or not self._scheduler.active):
+            may_shrink = all_served or not self._scheduler.active
+            if self.allocator and may_shrink and not self._scheduler.is_freeing:
                 await self.allocator.shrink(self._demand({}, self._scheduler.chunk_limit))
             await within(None if all_served else RETRY_SECONDS, self._changed.wait())
 

@@ -67,6 +67,7 @@ class Scheduler:
         self._in_flight: dict[int, list[Sequence]] = {}  # Each step's sequences, by its id.
         self._step_ids = itertools.count()
         self._to_free: list[int] = []
+        self._freeing: set[int] = set()  # The ids of the steps in flight that free caches.
         self._operations: list[CacheOp] = []
         self._prefilled = 0.0  # The cost of prefill since the last decode step.
         self._oldest_has_turn = itertools.cycle((True, False))
@@ -181,6 +182,12 @@ class Scheduler:
         """Note that `step` is back from the ring. Its tokens may still be unread."""
         for sequence in self._in_flight.pop(step.id):
             sequence.steps_in_flight -= 1
+        self._freeing.discard(step.id)
+
+    @property
+    def is_freeing(self) -> bool:
+        """Whether some stage may still hold the cache of a sequence that has finished."""
+        return bool(self._to_free or self._freeing)
 
     @property
     def has_idle_stage(self) -> bool:
@@ -319,6 +326,8 @@ class Scheduler:
         step = Step(next(self._step_ids), kind, rows, tuple(self._to_free), tuple(self._operations))
         self._to_free, self._operations = [], []
         self._in_flight[step.id] = sequences
+        if step.free:
+            self._freeing.add(step.id)
         costs, spans = self.prefill_costs, (range(r.start, r.start + len(r.tokens)) for r in rows)
         shares = (
             (sequence.tenant, cost_of(span, costs) + costs.step_overhead / len(rows))

@@ -5,7 +5,7 @@
 - log_file: writing, rotating and reading a home's log
 - macos: calls to macOS's programs, and the machine's names and identity
 - named_keys: named API keys, and the file of their hashes
-- process: a node as a child process
+- process: the limit on open files, and a node as a child process
 - sockets: binding listening sockets
 - tasks: asyncio helpers for background, shared and cached work
 - tls: the certificates of the HTTP API

@@ -1,8 +1,9 @@
-"""A node as a child process on loopback: for the demo, the benchmarks and the tests."""
+"""A process's limit on open files, and a node as a child process on loopback."""
 
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -18,6 +19,13 @@ T = TypeVar("T")
 
 # A urllib opener that ignores the proxy variables, which must not apply to requests to a node.
 DIRECT_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def allow_open_files(count: int) -> None:
+    """Raise the soft limit on open files towards `count`. macOS starts a process with 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def wait_for(probe: Callable[[], T | None], what: str, seconds: float = 60) -> T:

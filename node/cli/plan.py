@@ -120,13 +120,12 @@ def _stage_row(stage: dict[str, Any]) -> tuple[str, str, str]:
 
 
 def _show_speed(report: dict[str, Any]) -> None:
-    short, full = report["tokens_per_second"], report["tokens_per_second_at_context"]
+    speeds = report["tokens_per_second"], report["tokens_per_second_at_context"]
+    short, full = (f"{each:.{1 if each < 10 else 0}f}" for each in speeds)
     if initial := report["at_first"]:
         nodes = ", ".join(stage["node"] for stage in initial["stages"])
         echo(f"It starts on {nodes}, and moves for a prompt of over {initial['context']:,} tokens.")
     if report["context"]:
         speed = report.get("assumed_speed")
         assuming = f", if each Mac reads {format_size(speed)}/s" if speed else ""
-        echo(
-            f"Speed: at best {short:.0f} tokens/s, and {full:.0f} at the longest context{assuming}."
-        )
+        echo(f"Speed: at best {short} tokens/s, and {full} at the longest context{assuming}.")

@@ -51,8 +51,17 @@ class ExpertPools:
         self._spec, self._rpc = spec, rpc
         self._sizes = self._sizes_at(USUAL_DEMAND)
 
+    async def give_way(self, demand: MemoryDemand) -> None:
+        """Grows no pool, since finished sequences may still hold what `demand` leaves out."""
+        sizes = self._sizes_at(demand)
+        await self._set({node: min(size, self._sizes[node]) for node, size in sizes.items()})
+
     async def fit(self, demand: MemoryDemand) -> None:
-        before, self._sizes = self._sizes, self._sizes_at(demand)
+        """Gives the pools all that `demand` leaves. The stages must hold no more than that."""
+        await self._set(self._sizes_at(demand))
+
+    async def _set(self, sizes: dict[str, int]) -> None:
+        before, self._sizes = self._sizes, sizes
         if changed := [node for node, size in self._sizes.items() if size != before[node]]:
             await together(*map(self._resize, changed))
 

@@ -191,12 +191,12 @@ class PipelineAllocator:
         wanted = self._growth(demand)
         if wanted and not (_fits(wanted, self._available()) and await self._grow(wanted, [])):
             return False
-        await self._expert_pools.fit(demand)
+        await self._expert_pools.give_way(demand)
         return True
 
     async def grow_evicting(self, demand: MemoryDemand) -> Shortage | None:
         if not (shortage := await self._evict_for(demand)):
-            await self._expert_pools.fit(demand)
+            await self._expert_pools.give_way(demand)
         return shortage
 
     async def _evict_for(self, demand: MemoryDemand) -> Shortage | None:

@@ -82,6 +82,7 @@ class ModelRegistry:
     def __init__(self, config: Config, view: ClusterView, rpc: Rpc, backend: Backend) -> None:
         self._config, self._view, self._rpc, self._backend = config, view, rpc, backend
         self._local_store = LocalModelStore(config, view, rpc)
+        self.store_folder = self._local_store.store.folder
         self.disk_speeds = DiskSpeeds(rpc, self._local_store, config.home)
         self._comparer = FolderComparer(view, rpc, self._local_store)
         self._transfers = transfers = Transfers(view, rpc)

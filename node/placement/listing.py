@@ -331,14 +331,16 @@ class LoadProgress:
 def progress_of(placement: PipelineStatus, nodes: Collection[NodeState]) -> LoadProgress:
     """The progress of a load: that of each stage, weighted by its bytes."""
     spec = placement.spec
+    # A lease's weights include any pool of experts, which a load leaves empty.
+    weights = {node: f.weights for node, f in zip(spec.nodes, spec.footprints, strict=True)}
     stages = [
-        (lease, node.inventory.fetched.get(spec.id, 0.0))
+        (replace(lease, weights=weights[node.id]), node.inventory.fetched.get(spec.id, 0.0))
         for node in nodes
         for lease in node.leases
         if lease.pipeline == spec.id
     ]
     transfers = [t for node in nodes for t in node.inventory.transfers if t.model == spec.model]
-    total = max(1, sum(footprint.weights for footprint in spec.footprints))
+    total = max(1, sum(weights.values()))
     done = min(1, sum(_bytes_done(lease, fetched) for lease, fetched in stages) / total)
     left = max((t.seconds_left for t in transfers if t.seconds_left is not None), default=None)
     # Time spent downloading says nothing of how long reading will take.

@@ -13,6 +13,7 @@ from inference.core.spec import ModelKind
 from inference.processing.model_card import read_card, read_input_limit
 from networking.transport.hub import is_repo_id
 from node.base.config import UsageError
+from node.base.process import allow_open_files
 from node.cluster.inventory import preferred
 from node.models.storage.entry import StoreEntry
 from node.models.storage.folders import ModelFolder, find_folders
@@ -26,6 +27,7 @@ from node.settings.names import without_hub_url
 
 MAC_SPEED = 400e9  # Bytes a second that a Max chip reads, roughly.
 ETHERNET = Link(latency=4e-4, bandwidth=1.1e8)
+OPEN_FILES = 4096  # Profiling builds a model a few times, and each holds all of its files open.
 
 
 def hypothetical_macs(budgets: Sequence[int]) -> tuple[PlacementSearch, dict[str, int]]:
@@ -43,6 +45,7 @@ def plan_for(
     A manifest from the Hub goes to a temporary folder, so nothing is left behind.
     """
     model = without_hub_url(model)
+    allow_open_files(OPEN_FILES)
     with tempfile.TemporaryDirectory() as scratch:
         store = WeightStore(Path(scratch))
         found = _on_this_machine(model, model_dirs, home) or _from_hub(model, store)

@@ -33,7 +33,9 @@ from node.placement.reasons import wanted_nodes, with_circumstances
 from node.placement.tensor_mode import find_groups
 
 SETTLE_SECONDS = 1.0  # The longest that planning waits for new nodes to connect to the others.
-ROOMY_SHARE = 0.5  # A model below this share of the memory is taken to fit without its disks.
+# A model below this share of the memory is taken to fit without its disks. One that may offload
+# does so for a long prompt too, and has the smaller share.
+FITTING_SHARE, ROOMY_SHARE = 0.9, 0.5
 
 # The activation memory that a model, given by id, needs on the callee's device.
 SCRATCH = Method[str, Scratch]("scratch", str, Scratch)
@@ -72,7 +74,8 @@ class Planner:
         """The cluster as measured. Its disks are too, if the model may need to offload."""
         workers, room = self._view.workers(), self._pool.available_when_idle(model)
         size = stage_bytes(profile, 0, len(profile.layers))
-        if not profile.can_offload or size < ROOMY_SHARE * sum(room[node] for node in workers):
+        share = ROOMY_SHARE if self._pool.may_offload(model) else FITTING_SHARE
+        if not profile.can_offload or size < share * sum(room[node] for node in workers):
             return self._profiler.placement_search(held)
         speeds = await self._registry.disk_speeds.of(model, workers)
         return self._profiler.placement_search(held).with_disk_speeds(speeds)
@@ -137,7 +140,8 @@ class Planner:
         try:
             admission = await asyncio.to_thread(choose_placement, problem)
         except Failure as failure:
-            self._blame_absent_nodes(failure, profile, nodes.values())
+            least = profile.offloaded() if problem.may_offload else profile
+            self._blame_absent_nodes(failure, least, nodes.values())
             is_busy = failure.kind is FailureKind.MEMORY_IN_USE
             if is_busy and (claim := await asyncio.to_thread(choose_claim, problem)):
                 raise MustWait(failure.kind, failure.message, failure.param, claim=claim) from None

@@ -56,6 +56,7 @@ class HeldStage:
         self.lender = spec.stages[self._index].lender
         self._footprint = spec.footprints[self._index]
         self._expert_pool = pool_size(self._footprint, spec.stages[self._index].lease)
+        self.most_weights = self.weights  # A pool that has given way grows to this size again.
         self.shard: StageShard | None = None
         self.task_model: TaskModel | None = None
         self.denoiser: DiffusionModel | None = None
@@ -142,8 +143,8 @@ class HeldStage:
         await self._load_requested.wait()
         spec, backend, registry = self.spec, self._manager.backend, self._manager.registry
         if spec.kind.is_autoregressive:
-            stage = spec.stages[self._index]
-            shard = Shard(stage.start, stage.stop, spec.dtype, spec.kv_bits, self._footprint)
+            stage, store = spec.stages[self._index], str(registry.store_folder)
+            shard = Shard(stage.start, stage.stop, spec.dtype, spec.kv_bits, self._footprint, store)
             folder = await registry.shard_folder(spec, shard)
             draft_folder = folder if self._index == 0 or spec.group else None
             if draft_folder and spec.speculation.model:
@@ -326,7 +327,7 @@ class StageManager:
 
     async def limit_memory(self) -> None:
         """Give MLX the budget, and have it wire the weights that are held in this process."""
-        own = sum(stage.weights for stage in self._held.values() if not stage.spec.group)
+        own = sum(stage.most_weights for stage in self._held.values() if not stage.spec.group)
         await self.backend.limit_memory(self._ledger.budget, own if self.wire else 0)
 
     def _ranks(self) -> list[RankProcess]:

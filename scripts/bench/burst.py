@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 import aiohttp
 
 from inference.scheduler.scheduler import MAX_RUNNING, SchedulerConfig
-from node.app import allow_open_files
+from node.base.process import allow_open_files
 from scripts.dev.loads import Load, measure, median_range, print_header, print_row, random_prompt
 from scripts.dev.servers import Server, ringlet_cluster
 from scripts.dev.shapes import make_model

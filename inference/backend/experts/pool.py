@@ -163,14 +163,15 @@ class ExpertPool:
         self,
         blocks: Sequence[ExpertBlock],
         modules: Mapping[str, Any],
+        reader: ExpertReader,
         on_routed: Callable[[], None],
     ) -> None:
-        """Takes over `blocks` in the model whose `modules`, by path, are given.
+        """Takes over `reader`, and `blocks` in the model whose `modules`, by path, are given.
 
         The weights that the blocks name must be placeholders, and all others loaded.
         `on_routed` is called whenever a forward has been evaluated up to a router.
         """
-        self._reader = ExpertReader(blocks)
+        self._reader = reader
         self._blocks = [
             BlockSlots(block, modules[block.path], self._reader, on_routed) for block in blocks
         ]

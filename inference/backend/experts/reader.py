@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Collection, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -42,13 +44,21 @@ class _PendingExpert:
 class ExpertReader:
     """Owns a stage's open weight files, its read threads, and the buffers that they fill."""
 
-    def __init__(self, blocks: Sequence[ExpertBlock]) -> None:
+    def __init__(self, blocks: Sequence[ExpertBlock], store: Path | None) -> None:
+        """Files under `store` may be written to, since that only fills their holes."""
         self.bytes_read = 0
         paths = {path for block in blocks for path in block.files}
-        self._files = {path: DirectFile(path) for path in paths}
+        with ExitStack() as opened:
+            self._files = {path: opened.enter_context(closing(DirectFile(path))) for path in paths}
+            for block in blocks:
+                block.selector.read_headers(block.files)
+            opened.pop_all()
+        self._must_not_change = {p for p in paths if not (store and store.resolve() in p.parents)}
         self._threads = ThreadPoolExecutor(READ_THREADS, "experts")
         count = int(min(block.count for block in blocks) * IN_FLIGHT_SHARE)
-        size = max(sum(padded(span.size) for span in block.spans(0)) for block in blocks)
+        # A model may append a shared expert to its stacks, which is stored unlike the others.
+        ends = (block.spans(expert) for block in blocks for expert in (0, block.count - 1))
+        size = max(sum(padded(span.size) for span in spans) for spans in ends)
         # They are reused, since mapping fresh pages costs as much as reading into them.
         self._buffers = [aligned_buffer(size) for _ in range(min(max(1, count), MOST_IN_FLIGHT))]
 
@@ -85,6 +95,10 @@ class ExpertReader:
             mx.synchronize()  # Another model may have the device while this one waits.
             off_thread(wait, expert.reads.values())
         data = {span: read.result() for span, read in expert.reads.items()}
+        for path in self._must_not_change.intersection(span.file for span in data):
+            if self._files[path].was_written:  # Its experts may not belong with the other weights.
+                message = f"{path.name} has changed since the model was loaded. Load it again."
+                raise Failure(FailureKind.MODEL_CHANGED, message)
         return ReadExpert(expert.selections, data)
 
     def _read_span(self, span: Span, buffer: memoryview) -> memoryview:

@@ -7,7 +7,7 @@ of its own width, until MLX gets it.
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -72,6 +72,11 @@ class Selector:
 
     def __init__(self) -> None:
         self._offsets = cache(_tensor_offsets)
+
+    def read_headers(self, files: Iterable[Path]) -> None:
+        """Reads them now, since a file's path may later lead to another file, or to none."""
+        for file in files:
+            self._offsets(file)
 
     def expert(self, weight: WeightNode, expert: int) -> Selection:
         """`weight[expert : expert + 1]`. Raises NotStored."""

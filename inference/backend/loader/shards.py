@@ -1,6 +1,7 @@
 """Loads one stage's shard of any mlx-lm or mlx-vlm model, or profiles the model for placement."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from inference.backend.compat.layer_caches import (
 )
 from inference.backend.experts.discovery import find_blocks, has_experts, with_expert_sizes
 from inference.backend.experts.pool import ExpertPool
+from inference.backend.experts.reader import ExpertReader
 from inference.backend.kv_cache.block_pool import BlockCopier, BlockPool
 from inference.backend.kv_cache.quantization import with_quantized_kv
 from inference.backend.loader.resident import ResidentWeights
@@ -156,8 +158,13 @@ def _load_all_but_experts(
     on_disk = {id(modules[b.path][stack][name]) for b in blocks for stack, name in b.weights}
     needed = [name for name in needed if id(weights[name]) not in on_disk]
     del weights
-    _load_weights(model, needed, resident)
-    resident.experts = ExpertPool(blocks, modules, _release_activations)
+    with ExitStack() as on_failure:
+        # It opens the files first, since they may be replaced while the other weights are read.
+        reader = ExpertReader(blocks, Path(shard.store) if shard.store else None)
+        on_failure.callback(reader.close)
+        _load_weights(model, needed, resident)
+        resident.experts = ExpertPool(blocks, modules, reader, _release_activations)
+        on_failure.pop_all()
 
 
 def _release_activations() -> None:

@@ -94,6 +94,7 @@ class ModelShard:
             capabilities.profile,
             device_kind(),
             supports_batching=self.supports_batching and capabilities.supports_batched_prefill,
+            offloads=bool(footprint and footprint.experts),
         )
         self._layer_range = layer_range
         self._draft_runner: DraftRunner | None = None

@@ -39,6 +39,10 @@ class WeightStore:
         self._models, self._scratch = self._root / "models", self._root / "scratch"
         self._open_entries: dict[tuple[Path, int], StoreEntry] = {}
 
+    @property
+    def folder(self) -> Path:
+        return self._root
+
     def entries(self) -> list[StoreEntry]:
         found = {}
         for root in sorted(self._models.glob("*")):

@@ -231,6 +231,8 @@ class ToyBackend:
 class ToyRegistry:
     """A ModelRegistry in which every node has every model, each of the size of PROFILE."""
 
+    store_folder = Path("store")
+
     def __init__(self, view: ClusterView) -> None:
         self._view = view
         self.fingerprint = "first"  # Of every model's files.

@@ -1,5 +1,6 @@
 """Two nodes, each with room for a model and part of its context."""
 
+import resource
 import shutil
 
 import pytest
@@ -89,5 +90,10 @@ def test_plans_agree_with_and_without_a_node_and_need_no_weights(running, folder
     plan = "plan", "deep", "--model-dir", tmp_path / "models", "--budgets"
     assert report(*plan, f"{budget}, {budget}", home=tmp_path)["context"] == live["context"]
     assert "It starts on mac1" in command(*plan, f"{budget},{budget}", home=tmp_path).stdout
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     refusal = command(*plan, "1MB", home=tmp_path)
+    raised = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert raised > 1024  # macOS gives 256, which the largest models' files exceed.
     assert refusal.exit_code == 0 and "does not fit" in refusal.stdout

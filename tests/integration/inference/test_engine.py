@@ -124,6 +124,22 @@ def test_requests_that_each_fit_alone_all_finish_with_their_own_text(seed, preem
     assert preemptions
 
 
+def test_memory_is_given_back_only_once_its_caches_are_free():
+    shard, allocator, held = ToyShard(), Allocator(10_000), []
+
+    async def shrink(demand):
+        held.append((demand.sequences, shard.sequences))
+
+    async def scenario():
+        async with running(allocator, shard) as engine:
+            await reply(engine, request_of(random.Random(0), 10, 5))
+
+    allocator.shrink = shrink
+    simulate(scenario())
+    assert held[-1] == (0, 0)
+    assert all(leased >= caches for leased, caches in held)
+
+
 def test_only_a_reply_that_cannot_fit_alone_runs_out_of_memory():
     endless, short = (request_of(random.Random(0), 10, count) for count in (10_000, 600))
 

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from inference.backend.compat.weight_graphs import marking_loads
+from inference.backend.experts.discovery import ExpertBlock
+from inference.backend.experts.reader import ExpertReader
 from inference.backend.experts.selection import NotStored, Selector
 from inference.backend.experts.slots import SlotTable
 from inference.core.direct_io import PAGE, DirectFile, aligned_buffer, padded
@@ -75,6 +77,27 @@ def test_an_expert_is_read_alone(tensors, layout):
 def test_computed_weights_are_not_offloaded(tensors):
     with pytest.raises(NotStored, match="Multiply"):
         Selector().expert(traced(tensors[0], lambda t: t["stacked"] * 2), 0)
+
+
+def test_files_may_be_deleted_and_the_stores_written_to(tmp_path):
+    files = [tmp_path / f"{expert}.safetensors" for expert in range(3)]
+    for expert, file in enumerate(files):
+        mx.save_safetensors(str(file), {"e": mx.full((4, 6), expert)})
+    with marking_loads() as marked:
+        graph = marked.graph_of(mx.stack([mx.load(str(file))["e"] for file in files]))
+    block = ExpertBlock("experts", 0, {("up", "weight"): graph}, Selector())
+
+    def values(reader):
+        reads = reader.read(block, range(3), block.weights)
+        return [read.weights()["up", "weight"].max().item() for read in reads]
+
+    with closing(ExpertReader([block], None)) as own, closing(ExpertReader([block], tmp_path)) as s:
+        files[1].unlink()
+        assert values(own) == [0, 1, 2]
+        os.utime(files[2], (1, 1))
+        assert values(s) == [0, 1, 2]
+        with pytest.raises(Failure, match=r"2\.safetensors has changed"):
+            values(own)
 
 
 def test_direct_reads_need_no_alignment(tmp_path):
@@ -150,11 +173,15 @@ def test_resizing_and_a_read_error(backend, make_model, tmp_path):
             )
             assert read == misses * whole // (2 * EXPERTS)  # Once each, though no slot holds it.
 
-            data = file.read_bytes()
+            data, modified = file.read_bytes(), file.stat().st_mtime_ns
             os.truncate(file, 0)
             with pytest.raises(Failure, match=r"model\.safetensors: the file ends before"):
                 await ring.reply(request)
+            file.write_bytes(data[:-100_000] + bytes(100_000))
+            with pytest.raises(Failure, match=r"model\.safetensors has changed"):
+                await ring.reply(request)
             file.write_bytes(data)
+            os.utime(file, ns=(modified, modified))
             assert await ring.reply(request) == expected
         await offloading.close()
 

@@ -67,7 +67,8 @@ def test_lookups_end_with_the_list_resume_with_the_next_and_follow_the_files(mon
 
 
 def test_a_loads_progress_rises_through_downloading_and_reading():
-    spec = SimpleNamespace(id="p", model="m", footprints=[SimpleNamespace(weights=100)])
+    footprints = [SimpleNamespace(weights=100)]
+    spec = SimpleNamespace(id="p", model="m", nodes=["a"], footprints=footprints)
     view = ClusterView(NodeState("a", "a", Device("cpu", "cpu", 0), "machine", 0), Mock())
     transfers, meter = Transfers(view, Mock()), TransferMeter("m", 100, 100)
 

@@ -1,15 +1,21 @@
 """Placing a model whose experts stay on disk."""
 
+import asyncio
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from inference.core.failures import Failure, FailureKind
-from inference.core.footprint import ExpertSizes, LayerSize, ModelProfile
+from inference.core.footprint import ExpertSizes, LayerSize, ModelProfile, PrefillCosts
+from inference.core.spec import StageSpec
 from inference.scheduler.batching import demand_of_prompt
-from node.cluster.messages import PlaceModel
+from inference.scheduler.chunking import pipelined_chunk
+from node.cluster.messages import Lease, PlaceModel
 from node.memory.eviction import LoadedModel
-from node.memory.expert_pools import pool_size
+from node.memory.expert_pools import ExpertPools, pool_size
+from node.placement.listing import progress_of
 from node.placement.policy.admission import ClusterMemory, PlacementProblem, choose_placement
 from node.placement.policy.plans import PlacementSearch, plan
 from node.placement.policy.report import report_plan
@@ -94,6 +100,41 @@ def test_the_pool_gives_way_to_a_context():
         demand = demand_of_prompt(tokens)
         assert pool_size(footprint, 20 * GB, demand) + footprint.size(demand) == 20 * GB
     assert pool_size(footprint, 20 * GB, demand_of_prompt(10**6)) == 0
+
+
+def test_a_new_request_grows_no_pool():
+    """The one before it may have ended, and not yet have been freed."""
+    footprint, sizes = MODEL.offloaded().footprint(0, 40), []
+    spec = SimpleNamespace(id="p", stages=[StageSpec("n", 0, 40, 20 * GB)], footprints=[footprint])
+
+    async def call(node, method, request):
+        sizes.append(request.size)
+
+    async def scenario():
+        pools = ExpertPools(spec, SimpleNamespace(call=call))
+        await pools.give_way(demand_of_prompt(50_000))
+        await pools.give_way(demand_of_prompt(10))
+        assert sizes == [pool_size(footprint, 20 * GB, demand_of_prompt(50_000))]
+        await pools.fit(demand_of_prompt(10))
+        assert sizes[1:] == [pool_size(footprint, 20 * GB)]
+
+    asyncio.run(scenario())
+
+
+def test_a_ring_of_gpus_reads_its_experts_once_for_a_prompt_of_one_chunk():
+    costs = partial(PrefillCosts.of, MODEL, supports_batching=True)
+    assert pipelined_chunk(2000, 3, costs("metal")) < 1000
+    assert pipelined_chunk(2000, 3, costs("metal", offloads=True)) > 2000
+    assert costs("cpu", offloads=True) == costs("cpu")
+
+
+def test_an_empty_pool_is_no_part_of_a_loads_progress():
+    footprint = MODEL.offloaded().footprint(0, 40)
+    spec = SimpleNamespace(id="p", model="m", nodes=["n"], footprints=[footprint])
+    lease = Lease("p", "m", 20 * GB, (0, 40), 19 * GB, 0)
+    inventory = SimpleNamespace(fetched={"p": 0.5}, transfers=[])
+    node = SimpleNamespace(id="n", leases=[lease], inventory=inventory)
+    assert 0 < progress_of(SimpleNamespace(spec=spec), [node]).fraction <= 0.5
 
 
 def test_the_tables_hold_what_each_footprint_does():
