@@ -94,12 +94,17 @@ class SimulatedNode:
         return bool(self._stages.sequences or self.pipelines.requests or self._failover.in_flight)
 
     async def generate(
-        self, model: str, prompt: Tokens, length: int, into: list[int] | None = None
+        self,
+        model: str,
+        prompt: Tokens,
+        length: int,
+        into: list[int] | None = None,
+        tenant: str = "",
     ) -> list[int]:
         """Generate `length` tokens with failover, as the ingress would. They go in `into`."""
 
         def request() -> EngineRequest:
-            return EngineRequest(prompt, length, reply=tuple(reply))
+            return EngineRequest(prompt, length, reply=tuple(reply), tenant=tenant)
 
         async def attempt(spec: PipelineSpec) -> None:
             call = messages.Generate(spec.id, request(), ingress=self.own.id)

@@ -15,12 +15,13 @@ from tests.support.nodes import cluster, send
 SYSTEM = {"role": "system", "content": "You are a careful assistant. " * 10}
 
 
-def chat(node, model, *turns, **fields):
+def chat(node, model, *turns, key=None, **fields):
     """The reply, and how many of the prompt's tokens were computed."""
     roles = ["user", "assistant"] * len(turns)
     messages = [SYSTEM, *({"role": r, "content": t} for r, t in zip(roles, turns, strict=False))]
     body = {"model": model, "messages": messages, "max_tokens": 6, "temperature": 0, **NEVER_END}
-    answer = node.ask("/v1/chat/completions", body | fields)
+    headers = {"X-Api-Key": key} if key else {}
+    _, answer = send(node, "/v1/chat/completions", body | fields, headers=headers)
     usage = answer["usage"]
     computed = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
     return answer["choices"][0]["message"]["content"], computed
@@ -53,6 +54,8 @@ def test_prefixes_serve_every_node_and_outlive_a_restart_with_other_cuts(nodes, 
         assert again == cold[model] and computed <= 16
         assert chat(b, model, "Another conversation")[1] < 40
     assert 'kind="cached",model="plain"} 6' in b.open("/metrics").read().decode()
+    alice, bob = (a.ask("/v1/keys", {"name": name})["key"] for name in ("alice", "bob"))
+    assert chat(a, "plain", "What is a ring?", key=alice)[1] > 300
     wait_for(lambda: all(memory(a, "prefixes")), "prefixes to be reported")
     assert b.stop() == 0
     a.wait_for_members(1)
@@ -63,6 +66,9 @@ def test_prefixes_serve_every_node_and_outlive_a_restart_with_other_cuts(nodes, 
     for model in ("plain", "sliding"):
         again, computed = chat(a, model, "What is a ring?")
         assert again == cold[model] and computed < 100
+    again, computed = chat(a, "plain", "What is a ring?", key=alice)
+    assert again == cold["plain"] and computed < 100
+    assert chat(a, "plain", "What is a ring?", key=bob)[1] > 300
 
     assert b.ask("/clear-cache", {}) == {"status": "cleared", "nodes": 2}
     assert memory(b, "prefixes") == [0, 0] and not list(nodes.folder.glob("*/prefixes/*"))

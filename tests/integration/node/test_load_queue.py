@@ -18,7 +18,7 @@ from inference.core.outputs import (
     ToolCallFinished,
     Usage,
 )
-from inference.core.request import Chat, Message, Request, Tool, ToolCall
+from inference.core.request import Chat, MediaFile, Message, Request, Tool, ToolCall
 from node.cluster.messages import MemoryClaim, QueuedLoad
 from node.memory.eviction import LoadedModel
 from node.models.storage.store import disk_full
@@ -97,8 +97,11 @@ def test_a_wait_ends_with_its_client_or_at_the_limit_and_the_busy_model_reopens(
 
 def test_a_relayed_request_and_its_events_arrive_unchanged():
     call, usage = ToolCall("1", "f", {"a": [1.5, None]}), Usage(3, 2, 0.5, 0.5, 2.0)
-    chat = Chat((Message("user", "Hi", (b"\xff",), calls=(call,)),), (Tool("f", "", {}),))
-    request = Request("x", (chat, "text", (1, 2)), sampling={"logit_bias": {3: 1.0}}, seed=7)
+    media = (MediaFile("video", b"\xff"),)
+    chat = Chat((Message("user", "Hi", media, calls=(call,)),), (Tool("f", "", {}),))
+    request = Request(
+        "x", (chat, "text", (1, 2)), sampling={"logit_bias": {3: 1.0}}, seed=7, tenant="a"
+    )
     events = [
         ReasoningDelta(0, "So"),
         TextDelta(0, "Yes", (Logprob(b"Y", -1.0, ((b"N", -2.0),)),)),

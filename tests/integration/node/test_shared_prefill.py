@@ -47,6 +47,22 @@ def test_a_helper_computes_what_is_not_cached_and_gives_its_memory_back():
     simulate(scenario)
 
 
+def test_what_a_helper_computes_is_cached_for_its_tenant_alone():
+    async def scenario(world):
+        decoder, helper = await with_helper(world)
+        jobs, cached = [], []
+        for tenant in ("a", "a", "b"):
+            before = helper.backend.jobs_done
+            reply = await decoder.generate("x", PROMPT[:2000], 3, tenant=tenant)
+            assert reply == reply_to(PROMPT[:2000], 3)
+            await asyncio.sleep(2)
+            jobs.append(helper.backend.jobs_done - before)
+            cached.append(decoder.view.own.placements[0].stats.cached_tokens)
+        assert cached == [0, 1999, 1999] and 2 * jobs[1] < min(jobs[0], jobs[2])
+
+    simulate(scenario)
+
+
 def test_a_helper_that_dies_costs_only_time():
     async def scenario(world):
         decoder, helper = await with_helper(world)
