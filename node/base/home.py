@@ -2,6 +2,7 @@
 
 key.json           the cluster key, and the keys that it replaced
 key.undo.json      which of those --key may restore: the ones that --key itself replaced
+api-keys.json      the hashes of the named API keys: see named_keys.py
 running/ID.json    a record for each running node, by which commands find its HTTP port
 """
 
@@ -45,10 +46,8 @@ def cluster_key(home: Path) -> str:
     """The home's cluster key, created on first use. Concurrent callers all get the same key."""
     path = home / "key.json"
     if not path.exists():
-        temporary = write_temporary(home, _key_file(new_key(), []))
-        with suppress(FileExistsError):
+        with _temporary(home, _key_file(new_key(), [])) as temporary, suppress(FileExistsError):
             os.link(temporary, path)
-        temporary.unlink()
     return _read_keys(path)[0]
 
 
@@ -56,9 +55,9 @@ def set_cluster_key(home: Path, key: str) -> None:
     """Replace the cluster key after a rotation or a pairing. No --key can undo this."""
     path = home / "key.json"
     known = _read_keys(path) if path.exists() else []
-    temporary = write_temporary(home, _key_file(_trimmed(key), known))
-    (home / "key.undo.json").unlink(missing_ok=True)
-    temporary.replace(path)
+    with _temporary(home, _key_file(_trimmed(key), known)) as temporary:
+        (home / "key.undo.json").unlink(missing_ok=True)
+        temporary.replace(path)
 
 
 def adopt_given_key(home: Path, key: str) -> bool:
@@ -85,8 +84,8 @@ def adopt_given_key(home: Path, key: str) -> bool:
         )
     if known:
         undo = {"version": UNDO_FORMAT, "sha256": sorted(restorable | {_digest(known[0])})}
-        write_temporary(home, undo).replace(undo_path)
-    write_temporary(home, _key_file(key, known)).replace(path)
+        write_private(undo_path, undo)
+    write_private(path, _key_file(key, known))
     return True
 
 
@@ -126,14 +125,31 @@ def _key_file(key: str, known: list[str]) -> dict[str, object]:
     return {"version": KEY_FORMAT, "key": key, "earlier": [old for old in known if old != key]}
 
 
-def write_temporary(home: Path, content: object) -> Path:
-    """Write a complete JSON file under a temporary name, for the caller to move into place."""
+def write_private(path: Path, content: object) -> None:
+    """Replace a JSON file in one step that outlasts a power cut. Only its owner can read it."""
+    with _temporary(path.parent, content) as temporary:
+        temporary.replace(path)
+
+
+@contextmanager
+def _temporary(home: Path, content: object) -> Iterator[Path]:
+    """A complete JSON file for the block to move or link into place. Its own name never stays."""
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=home, delete=False) as file:  # Mode 0600.
-        json.dump(content, file)
-        file.flush()
-        os.fsync(file.fileno())
-    return Path(file.name)
+    descriptor, name = tempfile.mkstemp(dir=home)  # Mode 0600.
+    try:
+        with os.fdopen(descriptor, "w") as file:
+            json.dump(content, file)
+            file.flush()
+            os.fsync(descriptor)
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+    folder = os.open(home, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some file systems cannot sync a folder.
+            os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from node.base.config import UsageError
-from node.base.home import write_temporary
+from node.base.home import write_private
 
 FORMAT = 1
 FILE_NAME = "api-keys.json"
@@ -120,9 +120,11 @@ def store_records(home: Path, records: Records) -> Records:
     if merged(stored, records) == stored:
         return stored
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (home / "api-keys.lock").open("w") as lock:  # Nodes and commands may share the home.
+    # Nodes and commands may share the home. Any user who could open the lock could hold it.
+    (lock_path := home / "api-keys.lock").touch(mode=0o600)
+    with lock_path.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         both = merged(read_records(home), records)
         content = {"version": FORMAT, "keys": list(map(asdict, both))}
-        write_temporary(home, content).replace(home / FILE_NAME)
+        write_private(home / FILE_NAME, content)
     return both

@@ -1,8 +1,10 @@
 """Named API keys: their records, their file, and whose key a request has."""
 
 import asyncio
+import errno
 import itertools
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -60,7 +62,24 @@ def test_the_file_holds_only_hashes_and_keeps_a_revocation(tmp_path):
     record = {"created": ALICE.created, "id": ALICE.id, "name": "alice", "admin": False}
     record |= {"sha256": hash_of(SECRET), "revoked": True}
     assert json.loads(path.read_text()) == {"version": 1, "keys": [record]}
-    assert path.stat().st_mode & 0o777 == 0o600
+    assert {each.stat().st_mode & 0o777 for each in tmp_path.iterdir()} == {0o600}
+
+
+def test_a_revocation_is_synced_with_its_folder_and_a_full_disk_leaves_no_litter(
+    tmp_path, monkeypatch
+):
+    def fill_disk(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    store_records(tmp_path, (ALICE,))
+    assert synced == [path.stat().st_ino for path in (tmp_path / FILE_NAME, tmp_path)]
+    before = set(tmp_path.iterdir())
+    monkeypatch.setattr(os, "fsync", fill_disk)
+    with pytest.raises(OSError, match="No space"):
+        store_records(tmp_path, (REVOKED,))
+    assert set(tmp_path.iterdir()) == before and read_records(tmp_path) == (ALICE,)
 
 
 @pytest.mark.parametrize(
