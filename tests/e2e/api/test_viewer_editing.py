@@ -166,6 +166,50 @@ def test_a_plain_key_is_told_what_it_may_not_do_and_takes_its_chat_with_it(tab, 
     assert "Private" not in page.evaluate("JSON.stringify(localStorage)")
 
 
+def test_a_chat_is_shown_to_no_other_key_than_its_own(tab, duo):
+    def enter_new_key(name):
+        key = duo[0].ask("/v1/keys", {"name": name})["key"]
+        page.get_by_label("API key").fill(key)
+        tab.button("Connect").click()
+        expect(page.locator("#caller")).to_contain_text(name)
+
+    def revoke(name):
+        duo[0].ask("/v1/keys/revoke", {"name": name})
+        page.goto(duo[0].url)
+
+    page, stored = tab.page, "JSON.stringify([localStorage, sessionStorage])"
+    key = duo[0].ask("/v1/keys", {"name": "first"})["key"]
+    page.evaluate("key => localStorage.setItem('ringlet.v1.key', key)", key)
+    page.goto(duo[0].url)
+    expect(page.locator("#caller")).to_contain_text("first")
+    tab.reply_with({"content": "Noted"})
+    tab.send_message("Private")
+    expect(page.locator(".markdown")).to_have_text("Noted")
+    page.get_by_label("Message").fill("Private too")
+    revoke("first")
+    enter_new_key("first")
+    expect(page.locator(".user")).to_have_text("Private")
+    revoke("first")
+    enter_new_key("second")
+    expect(page.locator("article")).to_have_count(0)
+    assert "Private" not in page.evaluate(stored)
+
+    # Another tab is in mid reply when the key is forgotten.
+    other = Tab(page.context)
+    other.page.goto(duo[0].url)
+    other.page.get_by_label("Model to chat with").select_option("long")
+    other.add_chat_fields(max_tokens=10_000, **NEVER_END)
+    other.send_message("Private")
+    expect(other.page.locator(".stats")).to_contain_text("tokens/s")
+    other.page.get_by_label("Message").fill("Private too")
+    tab.button("Forget key").click()
+    for each in (other.page, page):
+        expect(each.locator("#caller")).to_be_hidden()
+        expect(each.locator("article")).to_have_count(0)
+        assert "Private" not in each.evaluate(stored)
+    assert not other.errors
+
+
 def test_a_chat_survives_a_reload_even_in_mid_reply(tab, duo):
     page = tab.page
     page.get_by_label("Model to chat with").select_option("long")

@@ -6,6 +6,7 @@ export const key = {
   get: () => localStorage.getItem(STORED_KEY),
   set: (value) => localStorage.setItem(STORED_KEY, value),
   forget: () => localStorage.removeItem(STORED_KEY),
+  onChangeElsewhere: (listener) => addEventListener("storage", (event) => event.key === STORED_KEY && listener()),
 };
 
 /** An error that the node reported, as opposed to a broken connection. */

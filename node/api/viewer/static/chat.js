@@ -1,7 +1,7 @@
 // A conversation with one of the cluster's models.
 
 import { events, explain } from "./api.js";
-import { deleteImages, eraseConversation, loadConversation, loadDraft, onChangeElsewhere, saveConversation, saveDraft, storeImage } from "./conversation.js";
+import { changesOwner, deleteImages, eraseConversation, loadConversation, loadDraft, onChangeElsewhere, saveConversation, saveDraft, storeImage } from "./conversation.js";
 import { $, h, render } from "./dom.js";
 import { counted, dotted, milliseconds, requestActivity, rounded, shortName } from "./format.js";
 import { markdown } from "./markdown.js";
@@ -81,10 +81,27 @@ async function start() {
   $("transcript").scrollTop = $("transcript").scrollHeight;
 }
 
-export function forgetChat() {
+/** Drop all that this tab has, so that a reply which ends later cannot store it again. */
+function clearTab() {
   replying?.abort();
   [turns, images, $("system").value, $("prompt").value] = [[], [], "", ""];
+  keepDraft();
+  draw();
+}
+
+export function forgetChat() {
+  clearTab();
   return eraseConversation();
+}
+
+/** Erase what was written under any other key than the one called `name`, such as a revoked one. */
+export async function keepChatOf(name) {
+  await started;
+  const [isOthersChat, isOthersDraft] = [localStorage, sessionStorage].map((storage) => changesOwner(storage, name));
+  if (isOthersChat) return forgetChat();
+  if (!isOthersDraft) return;
+  clearTab();
+  await restore();
 }
 
 function asMessage({ role, text, images }) {
@@ -293,5 +310,5 @@ $("system").oninput = () => {
 };
 
 addEventListener("pagehide", () => replying && save());
-onChangeElsewhere(restore);
-start();
+onChangeElsewhere((isErased) => (isErased ? clearTab() : restore()));
+const started = start();

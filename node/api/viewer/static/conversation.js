@@ -3,6 +3,7 @@
 
 const STORED = "ringlet.v1.chat";
 const DRAFT = "ringlet.v1.draft"; // In sessionStorage, so that each tab has its own.
+const OWNER = "ringlet.v1.owner"; // In both storages: the name of the key that the page last had.
 const IMAGES = "images";
 const REPLY_FIELDS = ["role", "model", "text", "reasoning", "firstMs", "speed", "tokens"];
 
@@ -73,8 +74,20 @@ export async function loadConversation() {
   return { model, system: asText(system), turns: await Promise.all(asList(turns).map(restore)) };
 }
 
-/** Call `listener` whenever another tab has changed the conversation. */
-export const onChangeElsewhere = (listener) => addEventListener("storage", ({ key }) => key === STORED && listener());
+/** Call `listener` whenever another tab has changed the conversation, with whether it erased it. */
+export const onChangeElsewhere = (listener) =>
+  addEventListener("storage", ({ key, newValue }) => key === STORED && listener(newValue === null));
+
+/** Record that the page has the key called `name`. Returns whether `storage` was another key's. */
+export function changesOwner(storage, name) {
+  const previous = storage.getItem(OWNER);
+  try {
+    if (previous !== name) storage.setItem(OWNER, name);
+  } catch {
+    storage.removeItem(OWNER); // The browser has no room. The next call tries again.
+  }
+  return previous !== null && previous !== name;
+}
 
 /** Keep the message that is being written. Throws if the browser has no room. */
 export const saveDraft = ({ text, images }) => sessionStorage.setItem(DRAFT, JSON.stringify({ text, images: withoutData(images) }));

@@ -1,7 +1,7 @@
 // The entry point. Follows the stream of cluster states, and hands each to the panels.
 
 import { ApiError, events, key } from "./api.js";
-import { forgetChat, offerModels } from "./chat.js";
+import { forgetChat, keepChatOf, offerModels } from "./chat.js";
 import { $, h, render } from "./dom.js";
 import { bytes, counted, dotted, nameOf, sum } from "./format.js";
 import { showHistory } from "./history.js";
@@ -69,6 +69,7 @@ async function connect() {
     reconnectIn(SILENCE_MS);
     for await (const cluster of events("v1/cluster/events", undefined, signal)) {
       reconnectIn(SILENCE_MS);
+      keepChatOf(cluster.caller?.key ?? "default");
       setConnectionState("live");
       requestAnimationFrame(() => show(cluster));
     }
@@ -98,6 +99,7 @@ $("unlock").onsubmit = (event) => {
 };
 
 $("forget-key").onclick = async () => {
+  disconnect();
   key.forget();
   await forgetChat(); // The next person at this browser may have another key.
   location.reload();
@@ -105,6 +107,7 @@ $("forget-key").onclick = async () => {
 
 // A browser allows six connections to a host, which tabs in the background would use up.
 document.addEventListener("visibilitychange", () => (document.hidden ? disconnect() : connect()));
+key.onChangeElsewhere(() => document.hidden || connect());
 
 onModels(offerModels);
 connect();
