@@ -15,6 +15,9 @@ from node.cluster.view import ClusterView
 from node.placement.listing import progress_of
 from node.placement.reasons import current_reason
 
+# A placement's counts since it was loaded. Less a key's own usage, they are that of the others.
+_TOTALS = ("tokens", "prompt_tokens", "cached_tokens", "drafted_tokens", "accepted_tokens")
+
 
 def describe_cluster(view: ClusterView) -> Json:
     """All that is in this node's view, and the peers that it rejected."""
@@ -53,6 +56,9 @@ def cluster_as_seen_by(caller: Caller, view: ClusterView, keys: ApiKeys) -> Json
         own = visible_to(caller, {node: summary.shown for node, summary in summaries.items()})
         described["requests"], described["left_out"] = describe_requests(own, view), []
         described["active_requests"] = sum(usage.active for _, usage in usages)
+        for placement in described["placements"]:
+            for total in _TOTALS:
+                del placement["activity"][total]
     return described | {
         "caller": {"key": caller.name, "admin": caller.is_admin},
         "usage": [{"key": name, **vars(usage)} for name, usage in by_name(usages, keys).items()],

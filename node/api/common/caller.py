@@ -27,6 +27,12 @@ def tenant_of(request: web.Request) -> str:
     return request[CALLER].tenant if CALLER in request else ""
 
 
+def check_not_revoked(request: web.Request) -> None:
+    """Refuse a request whose key was revoked while it waited for its turn, or sent its body."""
+    if (tenant := tenant_of(request)) and request.app[API_KEYS].is_revoked(tenant):
+        raise Failure(FailureKind.INVALID_API_KEY, "This key has been revoked.")
+
+
 def require_admin(request: web.Request, action: str) -> None:
     """Raise a 403 for a plain key. `action` completes "It may not"."""
     if not (caller := request[CALLER]).is_admin:

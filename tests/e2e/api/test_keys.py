@@ -91,6 +91,9 @@ def test_what_a_key_leaves_behind_is_its_own(pair, alice):
         return {each["key"]: each["requests"] for each in listed}
 
     wait_for(lambda: usage(alice) == {"alice": 3} and usage({}).get("bob") == 1, "their usage")
+    for key, sees_totals in ((bob, False), ({}, True)):
+        activity = send(other, "/v1/cluster", headers=key)[1]["placements"][0]["activity"]
+        assert any(name.endswith("tokens") for name in activity) == sees_totals
     for path in ("/v1/cluster", "/v1/cluster/requests"):
         requests = send(other, path, headers=bob)[1]["requests"]
         assert [each["client"] for each in requests] == ["bob at 127.0.0.1 Python-urllib"]
@@ -104,6 +107,18 @@ def test_what_a_key_leaves_behind_is_its_own(pair, alice):
     assert send(other, "/v1/models", headers=alice)[0] == 401
     successor = add_key(one, "alice")
     assert not cached(successor) and send(other, stored, headers=successor)[0] == 404
+
+
+def test_a_request_whose_body_comes_after_a_revocation_does_nothing(pair):
+    node, body = pair[0], b'{"name": "heir", "admin": true}'
+    headers = add_key(node, "leaver", "--admin") | {"Content-Length": str(len(body))}
+    with closing(HTTPConnection(node.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("POST", "/v1/keys", headers=headers)
+        wait_for(lambda: b"requests_active 1" in node.open("/metrics").read(), "its headers")
+        node.ask("/v1/keys/revoke", {"name": "leaver"})
+        connection.send(body)
+        assert connection.getresponse().status == 401
+    assert not node.ask("/v1/keys")["keys"]
 
 
 @pytest.mark.slow
