@@ -1,6 +1,6 @@
 """Descriptions of a pipeline: its model's kind, its stages, their shards and their devices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -101,6 +101,7 @@ class SpeculativeConfig:
     has_bundled_head: bool = False  # Whether the head in the model's own checkpoint is used.
     is_automatic: bool = False  # Whether the drafter was found, not named, and so is optional.
     why: str = ""  # Why these, for users.
+    size: int = 0  # The bytes that the drafter adds to the head's weights.
 
     @property
     def has_weights(self) -> bool:
@@ -156,6 +157,22 @@ class PipelineSpec:
     def offloads(self) -> bool:
         """Whether some of its experts stay on disk."""
         return any(footprint.experts for footprint in self.footprints)
+
+    @property
+    def droppable_bytes(self) -> int:
+        """What its head could free by dropping a draft head that nobody named."""
+        return self.speculation.size if self.speculation.is_automatic and not self.group else 0
+
+    def without_draft_head(self) -> "PipelineSpec":
+        """The same pipeline once its head has freed `droppable_bytes`."""
+        size, stage, footprint = self.droppable_bytes, self.stages[0], self.footprints[0]
+        why = "Its draft head was dropped, to make room for another model."
+        return replace(
+            self,
+            stages=(replace(stage, lease=stage.lease - size), *self.stages[1:]),
+            footprints=(replace(footprint, weights=footprint.weights - size), *self.footprints[1:]),
+            speculation=SpeculativeConfig(is_automatic=True, why=why),
+        )
 
     @property
     def may_move(self) -> bool:

@@ -13,6 +13,7 @@ PART_FOLDERS = ("[0-9]*_*", "voices", "*tokenizer*", "*codec*", "*vocoder*")
 _PLAIN_NAME = re.compile(r"(\w[\w.+ -]*/)?\w[\w.+ -]*")
 # The total is bounded, since a name is made for each missing file. DeepSeek pads it to six digits.
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(0*\d{1,5})\.safetensors")
+_HEAD_FILE = re.compile(r"(?<![a-z])(mtp|nextn)(?![a-z])", re.IGNORECASE)
 _MTP_TENSOR = re.compile(r"(^|\.)mtp\.")
 
 
@@ -42,6 +43,11 @@ def main_weights(names: Collection[str], weight_map: Mapping[str, str]) -> set[s
 def part_weights(names: Iterable[str]) -> list[str]:
     """The weights in subfolders, such as a speech model's codec."""
     return matching(names, [f"{folder}/*.safetensors" for folder in PART_FOLDERS])
+
+
+def head_weights(names: Iterable[str], own: Collection[str]) -> list[str]:
+    """The files besides the model's `own` that hold its draft head, such as mtp.safetensors."""
+    return sorted(n for n in names if n not in own and is_weights(n) and _HEAD_FILE.search(n))
 
 
 def is_numbered(name: str) -> bool:

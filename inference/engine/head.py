@@ -199,6 +199,11 @@ class Engine:
             can_speculate=self._shard.supports_speculation,
         )
 
+    def stop_drafter(self) -> None:
+        """Make no more calls to the draft model or draft head. Replies go on with lookup."""
+        if drafter := self._drafting.drafter:
+            drafter.max_rows = 0
+
     def stop_newest(self, failure: Failure) -> None:
         """Preempt the newest sequence that holds memory, or end it if it is the only one."""
         self._memory.relieve(failure)

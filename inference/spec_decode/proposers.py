@@ -67,6 +67,9 @@ class DraftingShard(Drafter, Protocol):
     def load_draft(self, folder: Path, dtype: Dtype | None, config: SpeculativeConfig) -> None:
         """Raises a Failure, unless the draft was chosen automatically and is merely unusable."""
 
+    def drop_draft(self) -> None:
+        """Frees the draft. `draft` must not be called again."""
+
     def attention(self, tokens: Tokens) -> list[float]:
         """How much the draft model attends to each of `tokens` as it begins to answer them."""
 
@@ -80,6 +83,8 @@ class DraftModelProposer:
         self._failures = 0
 
     async def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
+        if not self.max_rows:
+            return [() for _ in requests]
         try:
             drafted = await self._executor.run(self._drafter.draft, requests)
         except Exception as error:  # The replies can go on without drafts.

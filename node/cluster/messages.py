@@ -299,6 +299,8 @@ CHOOSE = Method[Choose, int]("choose", Choose, int)
 UNLOAD = Method[Unload, None]("unload", Unload, None)
 # Ends the pipeline at once, so that its requests are replayed on its replacement.
 HAND_OVER = Method[str, None]("hand_over", str, None)
+# Replies once the head's lease has shrunk. Running requests go on.
+DROP_DRAFT_HEAD = Method[str, None]("drop_draft_head", str, None)
 # Replies once the stages have freed the memory.
 SHRINK_PREFIX_CACHE = Method[ShrinkPrefixCache, None]("shrink_prefixes", ShrinkPrefixCache, None)
 

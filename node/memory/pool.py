@@ -240,6 +240,14 @@ class PipelineAllocator:
                     await self._set_leases([node])
         await self._expert_pools.fit(demand)
 
+    async def shrink_head(self, spec: PipelineSpec) -> None:
+        """Give back the memory that `spec`, the same pipeline, no longer needs on its head."""
+        async with self._resizing:
+            self._spec, head, lease = spec, spec.head, spec.stages[0].lease
+            self._sizes[head] -= self._initial[head] - lease
+            self._initial[head] = lease
+            await self._set_leases([head])
+
     async def lease_prefixes(self, size: int) -> int:
         granted = await self._call_with_shares(messages.LEASE_PREFIXES, size)
         shares = (footprint.prefix_share for footprint in self._spec.footprints)

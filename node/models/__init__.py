@@ -2,6 +2,7 @@
 
 - registry: `ModelRegistry`, through which the rest of the node describes, fetches and removes them
 - resolver: from the name in a request to a model's id, its settings and its draft model
+- draft_heads, sibling_heads: which draft head a model has, and fetching one that is published apart
 - adapter_files: checks a LoRA adapter against its base, and fetches a stage's part of it
 - catalog: the copies that all nodes announce, and which of them the cluster uses
 - local_store: this node's copies, and the RPCs with which peers read them

@@ -53,6 +53,7 @@ class Fetch:
     meter: TransferMeter
     missing: set[Piece]
     from_hub: bool  # Whether the Hub may be asked for what no peer has.
+    is_optional: bool = False  # If so, a Hub that has never answered is not asked twice.
     failed: dict[str, Failure] = field(default_factory=dict)  # Peers not to ask again, by id.
     hub_answered: bool = False
     failing_since: float | None = None  # When the Hub first failed since its last byte.
@@ -68,6 +69,8 @@ class Fetch:
         """Pause every worker, or raise `error` if the Hub has failed for too long."""
         now = time.monotonic()
         self.failing_since = self.failing_since or now
+        if self.is_optional and not self.hub_answered:
+            raise error
         timeout = hub.OUTAGE_SECONDS if self.hub_answered else hub.FIRST_CONTACT_SECONDS
         if not (pause := pause_after(error, now - self.failing_since, timeout)):
             raise error
@@ -168,11 +171,17 @@ class WeightDownloader:
             finished.set()
 
     async def fill(
-        self, entry: StoreEntry, wanted: Collection[Piece], *, may_download: bool
+        self,
+        entry: StoreEntry,
+        wanted: Collection[Piece],
+        *,
+        may_download: bool,
+        is_optional: bool = False,
     ) -> int:
         """Fetch until all of `wanted` is on disk and intact, and return the bytes fetched.
 
-        Then delete the model's other revisions, unless one of them is loaded.
+        Then delete the model's other revisions, unless one of them is loaded. The failure of a
+        fetch that `is_optional` comes quickly, and is not announced as the model's.
         """
         intact = await together(
             *(self._on_disk(_intact_pieces, entry, run) for run in _runs_by_worker(wanted))
@@ -181,9 +190,10 @@ class WeightDownloader:
         if size := size_of(missing):
             meter = TransferMeter(entry.model, size_of(wanted), size)
             from_hub = may_download and bool(entry.revision.commit)
-            fetch = Fetch(entry, meter, missing, from_hub)
+            fetch = Fetch(entry, meter, missing, from_hub, is_optional)
+            attempt = self._transfers.cancellable if is_optional else self._transfers.attempt
             try:
-                await self._transfers.attempt(entry.model, self._run_fetch(fetch))
+                await attempt(entry.model, self._run_fetch(fetch))
             finally:
                 await self._local_store.rescan()  # To announce what arrived, even if not all did.
         placed = self._view.placements(entry.model)

@@ -7,7 +7,12 @@ from typing import Any
 
 from inference.core.footprint import CACHE_STEP
 from inference.core.spec import Dtype
-from inference.spec_decode.proposers import DRAFT_CONTEXT, HEAD_CONTEXT, MAX_DRAFTED_ROWS
+from inference.spec_decode.proposers import (
+    DRAFT_CONTEXT,
+    HEAD_CONTEXT,
+    MAX_DRAFTED_ROWS,
+    reads_hidden_states,
+)
 
 Config = Mapping[str, Any]
 
@@ -25,15 +30,31 @@ class BundledHead:
     is_supported: bool = True  # Whether mlx-vlm runs this architecture's heads.
     tensors: frozenset[str] = frozenset()  # Empty if the checkpoint does not hold the head.
     size: int = 0  # Bytes on the head's node: the weights, and what it keeps of sequences.
+    may_have_assistant: bool = False  # Its family's heads are always published apart.
+
+    @property
+    def sibling_mark(self) -> str | None:
+        """The word in the name of a sibling that may hold the head. None if none is expected."""
+        is_missing = self.is_declared and self.is_supported and not self.tensors
+        return "MTP" if is_missing else "assistant" if self.may_have_assistant else None
 
 
 def declares_head(config: Config) -> bool:
     return _declared_depth(config) > 0
 
 
+def may_have_assistant(config: Config) -> bool:
+    return str(config.get("model_type")).startswith("gemma4") and not reads_hidden_states(config)
+
+
 def may_hold_head(config: Config, tensors: Iterable[str]) -> bool:
     """Whether it is worth asking mlx-vlm, which takes seconds to import."""
     return declares_head(config) or any(map(_HEAD_TENSOR.search, tensors))
+
+
+def sibling_stem(model: str) -> str:
+    """How the ids of the model's siblings begin, in some mix of cases."""
+    return _PRECISION.sub("", model)
 
 
 def sibling_heads(model: str, ids: Iterable[str]) -> list[str]:
@@ -42,7 +63,7 @@ def sibling_heads(model: str, ids: Iterable[str]) -> list[str]:
     Only the same owner's count. One in the model's own precision comes first.
     """
     unmarked = {each: _SIBLING_MARK.sub("", each).lower() for each in ids if each != model}
-    stem = _PRECISION.sub("", model).lower()
+    stem = sibling_stem(model).lower()
     found = (
         each
         for each, name in unmarked.items()

@@ -29,7 +29,13 @@ from node.models.adapter_files import AdapterFiles
 from node.models.catalog import Catalog, notice_loss
 from node.models.disk_speed import DiskSpeeds
 from node.models.downloader import WeightDownloader
-from node.models.draft_heads import BundledHead, declares_head, head_bytes, may_hold_head
+from node.models.draft_heads import (
+    BundledHead,
+    declares_head,
+    head_bytes,
+    may_have_assistant,
+    may_hold_head,
+)
 from node.models.folder_comparison import FolderComparer
 from node.models.local_store import REMOVE, SUMMARY, LocalModel, LocalModelStore
 from node.models.storage.entry import StoreEntry
@@ -39,6 +45,7 @@ from node.models.storage.manifest import (
     has_template_file,
     loaded_size,
     malformed_as_unusable,
+    own_weights,
     summarize,
     unsplit_profile,
 )
@@ -49,6 +56,7 @@ from node.models.updates import ModelUpdater, PullResult
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Tensor = tuple[str, str]  # A file's name, and a tensor's name in it.
 
 MAX_CACHED_TOKENIZERS = 8
 MAX_CACHED_DESCRIPTIONS = 4096  # If a list has more models, each list builds them again.
@@ -69,7 +77,6 @@ class ModelInfo:
     speculation: SpeculativeConfig = field(default_factory=SpeculativeConfig)
     context: int = 0  # The most tokens that the model itself takes; 0 if it reads no text.
     head: BundledHead = field(default_factory=BundledHead)
-    drafter_bytes: int = 0  # The part of `profile` that is the drafter's.
     without_head: "ModelInfo | None" = None  # What to place if an optional head does not fit.
 
 
@@ -91,6 +98,7 @@ class ModelRegistry:
         self._catalog = catalog = Catalog(config, view, rpc, self._local_store, self._downloader)
         self.ids, self.copies, self.not_found = catalog.ids, catalog.copies, catalog.not_found
         self.look_for, self.preferred_copy = catalog.look_for, catalog.preferred_copy
+        self.may_download = catalog.may_download
         self._updater = ModelUpdater(view, rpc, catalog, self._local_store, self._downloader)
         self.adapters = AdapterFiles(
             catalog, self._local_store, self._downloader, backend, self._loadable_path
@@ -247,33 +255,43 @@ class ModelRegistry:
 
     async def shard_folder(self, spec: PipelineSpec, shard: Shard) -> Path:
         """A folder from which `shard` can be loaded. Only the tensors that it needs are fetched."""
-        may_download = self._catalog.may_download(spec.model)
-        revision = ModelRevision(spec.model, spec.fingerprint)
-        local = await self._downloader.manifest(revision, may_download=may_download)
-        if not _is_whole_folder(local, revision):
+
+        async def needed(local: LocalModel, tensors: set[Tensor]) -> set[Tensor]:
             folder = await self._loadable_path(local)
-            tensors = await self._on_disk(local.tensors)
-            unneeded = set()
             summary = await self._on_disk(summarize, folder, local.names)
             if kind_of(summary.config, summary.files, spec.model).generates:
-                unneeded = await self._backend.executor.run(self._unneeded_tensors, folder, shard)
-            if shard.start == 0 and spec.speculation.has_bundled_head:
-                head = await self._head(local, spec.fingerprint, spec.dtype)
-                unneeded = {tensor for tensor in unneeded if tensor[1] not in head.tensors}
-            wanted = pieces_in({name: tensors[name] for name in tensors.keys() - unneeded})
-            local = await self._downloader.source(
-                revision, local, wanted, may_download=may_download
-            )
-            if isinstance(local, StoreEntry):
-                await self._downloader.fill(local, wanted, may_download=may_download)
-        return await self._loadable_path(local)
+                tensors -= await self._backend.executor.run(self._unneeded_tensors, folder, shard)
+            own = await self._on_disk(own_weights, spec.model, folder, local.names)
+            return {tensor for tensor in tensors if tensor[0] in own}
 
-    async def whole_folder(self, model: str) -> Path:
+        return await self._folder_with(ModelRevision(spec.model, spec.fingerprint), needed)
+
+    async def draft_folder(self, spec: PipelineSpec) -> Path:
+        """A folder from which the pipeline's draft model or draft head can be loaded."""
+
+        async def needed(local: LocalModel, tensors: set[Tensor]) -> set[Tensor]:
+            if not (head := await self._head(local, spec.fingerprint, spec.dtype)).tensors:
+                message = "This node's copy of the model lacks the file that holds it."
+                raise Failure(FailureKind.WEIGHTS_UNAVAILABLE, message, "model")
+            return {tensor for tensor in tensors if tensor[1] in head.tensors}
+
+        is_optional = spec.speculation.is_automatic
+        if draft := spec.speculation.model:
+            return await self.whole_folder(draft, is_optional=is_optional)
+        revision = ModelRevision(spec.model, spec.fingerprint)
+        return await self._folder_with(revision, needed, is_optional=is_optional)
+
+    async def bundled_head(self, model: str) -> BundledHead:
+        """What the model's files say of its draft head. It does not build the model."""
+        local = await self._catalog.local_manifest(model)
+        return await self._head(local, local.fingerprint or local.stamp, None)
+
+    async def whole_folder(self, model: str, *, is_optional: bool = False) -> Path:
         """A folder with all the weights, for a model that runs on this node alone."""
         local = await self._whole_source(model)
         if isinstance(local, StoreEntry):
             await self._check_fit(local, self._view.own.budget)
-            await self._fill_whole(local, self._catalog.may_download(model))
+            await self._fill_whole(local, self._catalog.may_download(model), is_optional)
         return await self._loadable_path(local)
 
     async def pull(self, model: str, *, by_owner: bool = False, update: bool = False) -> PullResult:
@@ -359,7 +377,7 @@ class ModelRegistry:
             names = [name for _, name in await self._on_disk(local.tensors)]
             with malformed_as_unusable():
                 if not may_hold_head(config, names):
-                    return BundledHead()
+                    return BundledHead(may_have_assistant=may_have_assistant(config))
                 is_declared, caches = declares_head(config), head_bytes(config, dtype)
             if (tensors := await self._backend.head_tensors(config, names)) is None:
                 return BundledHead(is_declared, is_supported=False)
@@ -408,9 +426,35 @@ class ModelRegistry:
         wanted = pieces_in(await self._on_disk(local.tensors))
         return await self._downloader.source(revision, local, wanted, may_download=may_download)
 
-    async def _fill_whole(self, entry: StoreEntry, may_download: bool) -> int:
+    async def _fill_whole(
+        self, entry: StoreEntry, may_download: bool, is_optional: bool = False
+    ) -> int:
         wanted = pieces_in(await self._on_disk(entry.tensors))
-        return await self._downloader.fill(entry, wanted, may_download=may_download)
+        return await self._downloader.fill(
+            entry, wanted, may_download=may_download, is_optional=is_optional
+        )
+
+    async def _folder_with(
+        self,
+        revision: ModelRevision,
+        choose: Callable[[LocalModel, set[Tensor]], Awaitable[set[Tensor]]],
+        *,
+        is_optional: bool = False,
+    ) -> Path:
+        """A folder of `revision` with the tensors that `choose` picks, which it may fetch."""
+        may_download = self._catalog.may_download(revision.model)
+        local = await self._downloader.manifest(revision, may_download=may_download)
+        if not _is_whole_folder(local, revision):
+            tensors = await self._on_disk(local.tensors)
+            wanted = pieces_in({name: tensors[name] for name in await choose(local, set(tensors))})
+            local = await self._downloader.source(
+                revision, local, wanted, may_download=may_download
+            )
+            if isinstance(local, StoreEntry):
+                await self._downloader.fill(
+                    local, wanted, may_download=may_download, is_optional=is_optional
+                )
+        return await self._loadable_path(local)
 
     async def _check_fit(self, local: LocalModel, budget: int) -> None:
         model, summary = local.model, await self._on_disk(summarize, local.path, local.names)
@@ -421,12 +465,12 @@ class ModelRegistry:
             )
             raise Failure(FailureKind.INSUFFICIENT_MEMORY, message, "model")
 
-    def _tensors_read_in_building(self, folder: Path) -> set[tuple[str, str]]:
+    def _tensors_read_in_building(self, folder: Path) -> set[Tensor]:
         from inference.backend.loader.tensor_origins import tensors_read_in_building
 
         return tensors_read_in_building(folder, trust_remote_code=self._config.trust_remote_code)
 
-    def _unneeded_tensors(self, folder: Path, shard: Shard) -> set[tuple[str, str]]:
+    def _unneeded_tensors(self, folder: Path, shard: Shard) -> set[Tensor]:
         from inference.backend.loader.tensor_origins import unneeded_tensors
 
         return unneeded_tensors(folder, shard, trust_remote_code=self._config.trust_remote_code)

@@ -14,7 +14,9 @@ from node.cluster.view import ClusterView
 from node.models import draft_heads
 from node.models.adapter_files import base_of
 from node.models.registry import ModelInfo, ModelRegistry
+from node.models.sibling_heads import SiblingHeads
 from node.models.storage.manifest import malformed_as_unusable
+from node.models.updates import PullResult
 from node.settings.names import Named, Names, match_ignoring_case
 from node.settings.schema import Defaults
 from node.settings.sync import Settings, with_settings_problem
@@ -165,6 +167,7 @@ class DraftResolver:
         self, settings: Settings, resolver: ModelResolver, registry: ModelRegistry
     ) -> None:
         self._settings, self._resolver, self._registry = settings, resolver, registry
+        self._siblings = SiblingHeads(registry)
 
     def of(self, model: str) -> SpeculativeConfig:
         """How the settings say that `model` gets its draft tokens."""
@@ -179,10 +182,20 @@ class DraftResolver:
             return replace(config, lookup=name.lower() == "lookup")
         return replace(config, model=self._resolver.resolve(name))
 
-    async def with_draft(self, model: str, info: ModelInfo) -> ModelInfo:
+    async def pull(self, model: str, *, by_owner: bool = False, update: bool = False) -> PullResult:
+        """Like the registry's, and then pull any sibling head that the model would use."""
+        result = await self._registry.pull(model, by_owner=by_owner, update=update)
+        if self._settings.of(model).draft.strip().lower() == "auto":
+            await self._siblings.pull(model)
+        return result
+
+    async def with_draft(
+        self, model: str, info: ModelInfo, *, may_fetch: bool = False
+    ) -> ModelInfo:
         """`info` with its speculative config, and the draft model's memory added to the head's.
 
-        Raises a Failure if the draft model does not suit `model`.
+        Raises a Failure if the draft model does not suit `model`. With `may_fetch`, which is for a
+        load, it looks on the Hub for a sibling head.
         """
         speculation, registry = self.of(model), self._registry
         if not info.kind.is_autoregressive:
@@ -191,7 +204,7 @@ class DraftResolver:
             if speculation.sparse_prefill:
                 raise _draft_unusable(model, "sparse_prefill needs a language model as the draft")
             if speculation.is_automatic:
-                return await self._with_own_head(model, info, speculation)
+                return await self._with_own_head(model, info, speculation, may_fetch)
             return replace(info, speculation=speculation)
         try:
             config = (await registry.summary(draft)).config
@@ -206,7 +219,7 @@ class DraftResolver:
         return _with_drafter(info, speculation, await self._size_of(draft, info))
 
     async def _with_own_head(
-        self, model: str, info: ModelInfo, automatic: SpeculativeConfig
+        self, model: str, info: ModelInfo, automatic: SpeculativeConfig, may_fetch: bool
     ) -> ModelInfo:
         """`info` with the model's head, bundled or in a sibling, or else with why it has none."""
 
@@ -216,7 +229,7 @@ class DraftResolver:
         if (head := info.head).tensors:
             why = "Its checkpoint has a multi-token prediction head."
             speculation, size = replace(automatic, has_bundled_head=True, why=why), head.size
-        elif sibling := await self._sibling_head(model, info):
+        elif sibling := await self._sibling_head(model, info, may_fetch):
             why = f"{sibling[0]!r} is its draft head."
             speculation, size = replace(automatic, model=sibling[0], why=why), sibling[1]
         elif not head.is_declared:
@@ -225,20 +238,20 @@ class DraftResolver:
             return lookup_only("mlx-vlm cannot run the draft head of this architecture.")
         else:
             return lookup_only(
-                "Its config declares a draft head, which its checkpoint lacks. If the head is in "
-                "a sibling -MTP- repository, pull that, and load the model again."
+                "Its config declares a draft head, which its checkpoint lacks. No node had a "
+                "sibling -MTP- repository when it was loaded."
             )
         without = lookup_only("Its draft head is left out, since the memory for it is not free.")
         return replace(_with_drafter(info, speculation, size), without_head=without)
 
-    async def _sibling_head(self, model: str, info: ModelInfo) -> tuple[str, int] | None:
-        """The id and bytes of a head for `model` that the cluster has. None is downloaded."""
-        registry = self._registry
-        for sibling in draft_heads.sibling_heads(model, registry.ids()):
-            with suppress(Failure), malformed_as_unusable():
-                head, target = [(await registry.summary(each)).config for each in (sibling, model)]
-                if reads_hidden_states(head) and draft_heads.fits_target(head, target):
-                    return sibling, await self._size_of(sibling, info)
+    async def _sibling_head(
+        self, model: str, info: ModelInfo, may_fetch: bool
+    ) -> tuple[str, int] | None:
+        """The id and bytes of a head for `model` that the cluster has, or will fetch with it."""
+        coming = await self._siblings.before_load(model, info.head) if may_fetch else None
+        if sibling := coming or await self._siblings.first_fitting(model, self._registry.ids()):
+            with suppress(Failure):
+                return sibling, await self._size_of(sibling, info)
         return None
 
     async def _size_of(self, draft: str, info: ModelInfo) -> int:
@@ -262,7 +275,7 @@ class DraftResolver:
 def _with_drafter(info: ModelInfo, speculation: SpeculativeConfig, size: int) -> ModelInfo:
     """`info` with a drafter that takes `size` bytes on the head."""
     profile = info.profile.with_drafter(size)
-    return replace(info, profile=profile, speculation=speculation, drafter_bytes=size)
+    return replace(info, profile=profile, speculation=replace(speculation, size=size))
 
 
 def _adapter_unusable(why: str) -> Failure:

@@ -3,6 +3,7 @@
 - placer: `Placer`, which finds a model's pipeline or has one planned, leased and started
 - planner: gathers the cluster's state for the policy, and turns its plan into a `PipelineSpec`
 - starter: leases a plan's memory and starts its head, planning around nodes that cannot load
+- head_dropping: has loaded models drop their draft heads to make room for another
 - load_queue: the loads that wait for busy models to make room
 - replicas: `ReplicaDirectory`, which knows each model's replicas, their load and their prefixes
 - autoscaler: adds replicas under load, and unloads idle ones

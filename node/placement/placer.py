@@ -322,7 +322,8 @@ class Placer:
             await self._rpc.call(spec.head, method, request)
 
     async def describe(self, model: str) -> ModelInfo:
-        return await self._drafts.with_draft(model, await self._registry.describe(model))
+        info = await self._registry.describe(model)
+        return await self._drafts.with_draft(model, info, may_fetch=True)
 
     async def _load_stamp(self, model: str) -> str:
         """A string that changes with the model's files, its draft's files or its draft settings."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from inference.core.failures import Failure, FailureKind
 from inference.core.spec import PipelineSpec
@@ -10,6 +11,7 @@ from node.cluster import messages
 from node.cluster.messages import PlaceModel
 from node.memory.pool import MemoryPool
 from node.models.registry import ModelInfo
+from node.placement.head_dropping import drop_heads_for
 from node.placement.load_queue import LoadQueue, MustWait
 from node.placement.planner import Planner, Proposal
 from node.placement.policy.queueing import claim_of
@@ -37,9 +39,15 @@ class PipelineStarter:
         *,
         is_a_move: bool = False,
     ) -> Proposal:
-        """Plan without the nodes that are `unable`. If they are needed, raise the first's error."""
+        """Plan without the nodes that are `unable`. If they are needed, raise the first's error.
+
+        Other models first drop any draft heads that are in the way.
+        """
+        plan = partial(self._planner.propose, request, is_a_move=is_a_move, excluding=unable)
+        lean = info.without_head or info
+        await drop_heads_for(self._pool, request.model, lambda change: plan(lean, restrict=change))
         try:
-            return await self._planner.propose(request, info, is_a_move=is_a_move, excluding=unable)
+            return await plan(info)
         except Failure as refusal:
             if not unable:
                 raise

@@ -50,7 +50,7 @@ async def find_groups(
     sizes = range(2, min(len(nodes), MAX_RANKS) + 1)
     by_size = {size: await registry.rank_profile(model, info, size) for size in sizes}
     rank_profiles = {
-        n: _with_drafter(profile, info.drafter_bytes).with_kv_bits(kv_bits)
+        n: _with_drafter(profile, info.speculation.size).with_kv_bits(kv_bits)
         for n, profile in by_size.items()
         if isinstance(profile, RankProfile)
     }

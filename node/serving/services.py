@@ -49,7 +49,7 @@ class Services:
         share_prefill = partial(SharedPrefill, self.pool, self.stages, self.profiler)
         self.pipelines = PipelineManager(self.stages, self.pool, self._default_ttl, share_prefill)
         self.planner = Planner(self.pool, self.registry, self.profiler)
-        drafts = DraftResolver(self.settings, self.resolver, self.registry)
+        self.drafts = drafts = DraftResolver(self.settings, self.resolver, self.registry)
         self.listing = ModelListing(
             self.pool, self.registry, self.resolver, drafts, self.planner, self.profiler
         )

@@ -114,6 +114,7 @@ class Pipeline:
     def placement(self) -> PipelineStatus:
         loading = round(self._clock() - self._started, 1) if self.phase is Phase.LOADING else 0
         stats = self._engine.stats() if self._engine else EngineStats()
+        stats = replace(stats, drafter_failure=stats.drafter_failure or self._stage.draft_failure)
         return PipelineStatus(
             self.spec,
             self.phase,
@@ -219,6 +220,18 @@ class Pipeline:
         self._enter(Phase.DRAINING)
         self._life.end(pipeline_gone())
         await self._life.wait_cleaned_up()
+
+    async def drop_draft_head(self) -> None:
+        async def free() -> None:
+            await self._stage.drop_draft(self.spec)
+            await self._allocator.shrink_head(self.spec)
+            self._host.publish(True)
+
+        if self.phase is Phase.READY and self.spec.droppable_bytes:
+            assert isinstance(self._engine, Engine)
+            self._engine.stop_drafter()
+            self.spec = self.spec.without_draft_head()
+            await asyncio.shield(race(free(), self._until_ended()))  # The caller may hang up.
 
     async def mark_for_eviction(self) -> None:
         if self._host.pool.is_kept(self.spec):

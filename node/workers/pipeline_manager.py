@@ -41,6 +41,7 @@ class PipelineManager:
         rpc.serve(messages.CHOOSE, self._choose)
         rpc.serve(messages.UNLOAD, self._unload)
         rpc.serve(messages.HAND_OVER, lambda pipeline: get(pipeline).hand_over())
+        rpc.serve(messages.DROP_DRAFT_HEAD, lambda pipeline: get(pipeline).drop_draft_head())
         rpc.serve(messages.MARK_FOR_EVICTION, lambda pipeline: get(pipeline).mark_for_eviction())
         rpc.serve(messages.EVICT, self._evict)
         rpc.serve(messages.CANCEL_EVICTION, self._cancel_eviction)

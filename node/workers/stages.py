@@ -11,7 +11,7 @@ from inference.backend.gateway import Backend
 from inference.backend.loader.resident import ResidentWeights
 from inference.core.concurrency import Mailbox, race, together, within
 from inference.core.diffusion import DiffusionModel
-from inference.core.failures import Failure, lease_refused, pipeline_gone
+from inference.core.failures import Failure, FailureKind, lease_refused, pipeline_gone
 from inference.core.jobs import TaskModel
 from inference.core.spec import MemoryUse, PipelineSpec, Shard
 from inference.core.step import Packet
@@ -65,6 +65,7 @@ class HeldStage:
         self.executor = manager.backend.executor.new_queue()  # For every call to the loaded model.
         self.outbox = Mailbox[Packet]()
         self.retains_weights = False
+        self.draft_failure = ""  # Why it lacks the draft head that was planned for it.
         self._load_requested, self._loaded = asyncio.Event(), asyncio.Event()
         self._closed, self._evicted = asyncio.Event(), asyncio.Event()
         self.life = Lifetime(lambda: race(self._run(), self._hold_lease()), self._clean_up)
@@ -79,6 +80,14 @@ class HeldStage:
         if experts := self.resident.experts:
             await self.executor.run(experts.resize, size)
             self._manager.publish()
+
+    async def drop_draft(self, spec: PipelineSpec) -> None:
+        """Free the drafter. `spec` is the pipeline's without it."""
+        self.spec, self._footprint = spec, spec.footprints[self._index]
+        self.most_weights = self.weights
+        if self.shard:
+            await self.executor.run(self.shard.drop_draft)
+        await self._manager.limit_memory()
 
     def lease(self, size: int, prefixes: int) -> Lease:
         spec, stage = self.spec, self.spec.stages[self._index]
@@ -146,11 +155,7 @@ class HeldStage:
             stage, store = spec.stages[self._index], str(registry.store_folder)
             shard = Shard(stage.start, stage.stop, spec.dtype, spec.kv_bits, self._footprint, store)
             folder = await registry.shard_folder(spec, shard)
-            draft_folder = folder if self._index == 0 or spec.group else None
-            if draft_folder and spec.speculation.model:
-                draft_folder = await registry.whole_folder(spec.speculation.model)
-            elif not spec.speculation.has_bundled_head:
-                draft_folder = None
+            draft_folder = await self._fetch_draft()
             if spec.group:
                 await self._run_rank(folder, shard, draft_folder)
                 return
@@ -178,6 +183,24 @@ class HeldStage:
         if self.shard and self.offloader:
             await race(self._run_steps(self.shard), self.offloader.offload_forever())
         await asyncio.Future()
+
+    async def _fetch_draft(self) -> Path | None:
+        """The folder of the drafter that this stage loads, if any.
+
+        A head that nobody named may be missing, except on a rank, since all must draft alike.
+        """
+        spec = self.spec
+        if not (spec.speculation.has_weights and (self._index == 0 or spec.group)):
+            return None
+        try:
+            return await self._manager.registry.draft_folder(spec)
+        except Failure as failure:
+            is_cancelled = failure.kind is FailureKind.DOWNLOAD_CANCELLED
+            if is_cancelled or spec.group or not spec.speculation.is_automatic:
+                raise
+            self.draft_failure = f"Its draft head could not be fetched. {failure}"
+            log.warning("%r: %s", spec.model, self.draft_failure)
+            return None
 
     async def _run_rank(self, folder: Path, shard: Shard, draft_folder: Path | None) -> None:
         """Run a rank's process. It counts as loaded once it is ready to join its group."""

@@ -68,6 +68,16 @@ def write_head(folder, kind):
     return folder
 
 
+def add_head_file(folder, name="mtp.safetensors"):
+    """Give a checkpoint of QWEN a head in a file of its own, which its index does not list."""
+    own = dict.fromkeys(mx.load(str(folder / "model.safetensors")), "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": own}))
+    (folder / name).parent.mkdir(exist_ok=True)
+    head = {f"mtp.{tensor}": weight for tensor, weight in _build("qwen3_5_mtp")[1].items()}
+    mx.save_safetensors(str(folder / name), head, {"format": "mlx"})
+    return folder
+
+
 def bundle_head(folder, without=()):
     """Add a head's tensors, but for those `without`, to a checkpoint of QWEN."""
     head = {f"mtp.{name}": w for name, w in _build("qwen3_5_mtp")[1].items() if name not in without}

@@ -31,7 +31,7 @@ from inference.backend.compat.vlm import VisionModel, VlmTextModel, load_vlm
 from inference.backend.multimodal.processor import MediaProcessor
 from inference.core.spec import Dtype
 from inference.core.time_sharing import yield_turn
-from inference.core.weight_files import INDEX, is_weights, main_weights, part_weights
+from inference.core.weight_files import INDEX, head_weights, is_weights, main_weights, part_weights
 from inference.processing.model_config import (
     Config,
     ignored_windows,
@@ -99,12 +99,16 @@ def _needs_mlx_vlm(config: dict[str, Any]) -> bool:
 
 
 @contextmanager
-def normalized_checkpoint(path: Path, **overrides: Any) -> Iterator[Path]:
+def normalized_checkpoint(
+    path: Path, *, with_head: bool = False, **overrides: Any
+) -> Iterator[Path]:
     """Yields a folder with a translated config and only the model's own weight files.
 
     It is `path` if nothing needs to change, or else a temporary folder of links. Each of MLX's
     loaders picks weight files by a rule of its own, so the links have names that all of them pick.
     Lazy weights hold their files open, and so outlive the links. `overrides` are config keys.
+
+    `with_head` adds a draft head's own files, and leaves out the index, which may not list them.
     """
     published = read_json(path / "config.json")
     config = translate_config(published) | overrides
@@ -114,6 +118,8 @@ def normalized_checkpoint(path: Path, **overrides: Any) -> Iterator[Path]:
     main, parts = main_weights(names, weight_map), set(part_weights(names))
     is_standard_layout = all(name.startswith("model") and "/" not in name for name in main)
     is_standard_layout &= set(filter(is_weights, names)) == main | parts
+    if with_head:
+        main, is_standard_layout = main | set(head_weights(names, main)), False
     if is_standard_layout and config == published:
         yield path
         return

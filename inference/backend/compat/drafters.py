@@ -22,8 +22,9 @@ def bundled_head_tensors(config: dict[str, Any], names: Iterable[str]) -> set[st
     """Those of a checkpoint's tensors that are its draft head's. None if mlx-vlm runs no such."""
     from mlx_vlm.speculative.drafters.mtp_split import get_mtp_splitter  # It takes seconds.
 
-    # A config that mlx-vlm cannot read costs the model only its head.
-    with suppress(AttributeError, ImportError, LookupError, TypeError, ValueError):
+    # A config that mlx-vlm cannot read costs the model only its head. So does a splitter that
+    # cannot tell tensors by their names, which raises NotImplementedError.
+    with suppress(AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError):
         if splitter := get_mtp_splitter(source_config=config):
             text_config = splitter.read_text_config(config)
             return {name for name in names if splitter.select_keys(name, text_config)}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from inference.backend.base.arrays import Arrays
 from inference.backend.base.folders import cast, read_json
@@ -51,12 +52,14 @@ def load_draft_runner(
         raise ValueError("a draft that brings code of its own is never run")
     if speculation.has_bundled_head or reads_hidden_states(config):
         with (
-            normalized_checkpoint(folder)
+            normalized_checkpoint(folder, with_head=True)
             if speculation.has_bundled_head
             else nullcontext(folder) as path
         ):
             drafter, kind = load_vlm_drafter(path, target)
-            mx.eval(cast(drafter, dtype).parameters())
+            # One at a time, since a stack of experts takes twice its size while it is made.
+            for weight in dict(tree_flatten(cast(drafter, dtype).parameters())).values():
+                mx.eval(weight)
         return DraftHead(drafter, kind, target, vocabulary)
     model = build_published(folder, dtype, trust_remote_code=False, as_text=True)
     mx.eval(model.parameters())

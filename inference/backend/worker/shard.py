@@ -1,5 +1,6 @@
 """A loaded shard, as the engine and the stage loop call it."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -198,6 +199,12 @@ class ModelShard:
             return
         self._runner.taps, self.draft_rows = runner.taps, runner.max_rows
         self._layer_range.prepare_taps(runner.taps)
+
+    def drop_draft(self) -> None:
+        # Steps go on carrying taps, since graphs that expect them may be prebuilt.
+        self._draft_runner, self.draft_rows = None, 0
+        gc.collect()
+        mx.clear_cache()
 
     def draft(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
         assert self._draft_runner

@@ -191,7 +191,7 @@ async def pull(request: web.Request) -> web.Response:
     """Download a whole copy of a model to this node, or move the cluster to its newest commit."""
     body, services = PullBody.parse(await read_json(request)), request.app[SERVICES]
     model = await _resolve(services, body.model)
-    result = await services.registry.pull(model, by_owner=is_local(request), update=body.update)
+    result = await services.drafts.pull(model, by_owner=is_local(request), update=body.update)
     size = (await services.registry.summary(model)).size
     commits = {"previous": result.previous, "commit": result.commit} if body.update else {}
     return web.json_response({"model": model, "size": size, "fetched": result.fetched, **commits})

@@ -132,13 +132,13 @@ async def pull(request: web.Request) -> web.StreamResponse:
     model = services.resolver.resolve(body.model)
     if body.stream:
         return await stream(request, models.PullWriter(), _pull_progress(services, model))
-    await services.registry.pull(model)
+    await services.drafts.pull(model)
     return web.json_response({"status": "success"})
 
 
 async def _pull_progress(services: Services, model: str) -> AsyncGenerator[Json]:
     """Pull `model`, yielding its progress. Closing the generator cancels the wait for the pull."""
-    task, digest = asyncio.create_task(services.registry.pull(model)), models.digest(model)
+    task, digest = asyncio.create_task(services.drafts.pull(model)), models.digest(model)
     try:
         while not (await asyncio.wait([task], timeout=PROGRESS_SECONDS))[0]:
             for transfer in services.view.own.inventory.transfers:

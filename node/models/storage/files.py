@@ -14,6 +14,7 @@ from inference.core.weight_files import (
     matching,
     part_weights,
 )
+from inference.core.weight_files import head_weights as head_weights
 from inference.core.weight_files import is_weights as is_weights
 
 CONFIG = "config.json"

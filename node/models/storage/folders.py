@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from inference.backend.base.model_kinds import kind_of
@@ -17,7 +17,9 @@ from node.models.storage import files
 from node.models.storage.manifest import (
     ManifestFile,
     malformed_as_unusable,
+    own_weights,
     read_file,
+    read_head_files,
     summarize,
     tensors_of,
 )
@@ -92,9 +94,9 @@ class ModelFolder:
     @cached_property
     def names(self) -> list[str]:
         """The model's small files and weight files. Raises a Failure if some are missing."""
-        index = read_file(self.path, files.INDEX).head if files.INDEX in self._present else None
-        weights = files.weight_files(self.model, self._present, index)
-        return files.small_files(self._present) + weights
+        weights = own_weights(self.model, self.path, self._present)
+        head = read_head_files(self._present, weights, partial(read_file, self.path))
+        return files.small_files(self._present) + weights + [file.name for file in head]
 
     @cached_property
     def error_message(self) -> str | None:

@@ -13,7 +13,7 @@ from networking.transport import hub
 from networking.transport.hub import RepoListing
 from node.cluster.inventory import ModelRevision
 from node.models.storage import files, pieces
-from node.models.storage.manifest import ManifestFile, ModelManifest
+from node.models.storage.manifest import ManifestFile, ModelManifest, read_head_files
 from node.models.storage.pieces import Chunk, Piece
 
 T = TypeVar("T")
@@ -92,7 +92,8 @@ def read_manifest(
     with hub_errors_as_failures(repo), ThreadPoolExecutor(THREADS) as pool:
         found = list(pool.map(read_file, files.small_files(names)))
         index = next((file.head for file in found if file.name == files.INDEX), None)
-        found += pool.map(read_file, files.weight_files(repo, names, index))
+        found += pool.map(read_file, weights := files.weight_files(repo, names, index))
+        found += read_head_files(names, weights, read_file)
     return ModelManifest(ModelRevision.on_hub(repo, commit), time.time(), tuple(found))
 
 

@@ -1,13 +1,14 @@
 """A model without its weights: the small files, and each safetensors file's header."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from inference.core.failures import Failure
 from inference.core.footprint import LayerSize, ModelProfile
 from inference.core.spec import Dtype
 from node.cluster.inventory import ModelRevision
@@ -70,6 +71,24 @@ def tensors_of(manifest_files: Iterable[ManifestFile]) -> dict[tuple[str, str], 
         if files.is_weights(file.name)
         for tensor, parts in pieces.tensors_in(file.name, file.head, file.size).items()
     }
+
+
+def own_weights(model: str, folder: Path, names: Collection[str]) -> list[str]:
+    """The weight files among `names` that the model needs. Raises a Failure if some are missing."""
+    index = read_file(folder, files.INDEX).head if files.INDEX in names else None
+    return files.weight_files(model, names, index)
+
+
+def read_head_files(
+    names: Iterable[str], own: Collection[str], read: Callable[[str], ManifestFile]
+) -> list[ManifestFile]:
+    """A draft head's own files. The model runs without them, so a damaged one is passed over."""
+    found = []
+    for name in files.head_weights(names, own):
+        with suppress(Failure, OSError):
+            tensors_of([file := read(name)])
+            found.append(file)
+    return found
 
 
 def loaded_size(

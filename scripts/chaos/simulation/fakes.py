@@ -31,6 +31,7 @@ from inference.prefix_cache.disk import LayerBlock
 from inference.prefix_cache.offloader import WantedBlocks
 from node.cluster.messages import NodeState
 from node.cluster.view import ClusterView
+from node.models.draft_heads import BundledHead
 from node.models.registry import ModelInfo
 from node.placement.policy.plans import PlacementSearch
 from node.placement.policy.rings import Candidate
@@ -143,6 +144,10 @@ class ToyShard:
 
     def prebuild_graphs(self) -> None: ...
 
+    def load_draft(self, *arguments: object) -> None: ...
+
+    def drop_draft(self) -> None: ...
+
     def close(self) -> None: ...
 
     def _keep_error(self, packet: Packet) -> None:
@@ -236,6 +241,7 @@ class ToyRegistry:
     def __init__(self, view: ClusterView) -> None:
         self._view = view
         self.fingerprint = "first"  # Of every model's files.
+        self.head = BundledHead()
         self.describe_error: Exception | None = None  # Faults that a scenario injects.
         self.fetch_error: Exception | None = None
 
@@ -254,11 +260,14 @@ class ToyRegistry:
     async def describe(self, model: str) -> ModelInfo:
         if self.describe_error:
             raise self.describe_error
-        return ModelInfo(self.fingerprint, None, PROFILE, context=4096)
+        return ModelInfo(self.fingerprint, None, PROFILE, context=4096, head=self.head)
 
     async def shard_folder(self, spec: PipelineSpec, shard: Shard) -> Path:
         if self.fetch_error:
             raise self.fetch_error
+        return Path()
+
+    async def draft_folder(self, spec: PipelineSpec) -> Path:
         return Path()
 
 

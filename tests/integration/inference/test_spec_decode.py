@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import weakref
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
@@ -183,6 +184,26 @@ def test_a_bundled_head_changes_no_reply_and_leaves_a_prefix(backend, make_model
     for got, wanted in zip(drafted, plain, strict=True):
         compare(got, wanted, "with the bundled head")
     assert 10 < seen.accepted_tokens < seen.drafted_tokens and seen.cached_tokens > 20
+
+
+def test_a_head_that_is_dropped_mid_reply_is_freed(backend, make_model, on_mlx, tmp_path):
+    folder = on_mlx(bundle_head, make_model(tmp_path, QWEN))
+    request = EngineRequest(prompt_of(11), 20, SamplingParams(temperature=1.5))
+
+    async def run():
+        options = {"bundled_head": True, "policy": AlwaysDraftPolicy()}
+        async with local_ring(backend, folder, (0, 2, 4), TINY_SCHEDULER, **options) as ring:
+            whole, reply = await ring.reply(request), []
+            head = weakref.ref(ring.shards[0]._draft_runner._runner._head._drafter)
+            async for output in ring.engine.generate(request):
+                reply += output.tokens
+                if len(reply) > 6 and ring.shards[0].draft_rows:
+                    ring.engine.stop_drafter()
+                    await backend.executor.run(ring.shards[0].drop_draft)
+            compare(reply, whole, "after the head was dropped")
+            assert head() is None and not ring.engine.stats().drafter_failure
+
+    asyncio.run(run())
 
 
 def test_a_seeded_request_in_16_bits_takes_only_plain_steps(backend, tiny):
