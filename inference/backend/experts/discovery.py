@@ -126,28 +126,34 @@ def _stored_blocks(model: Any, marked: MarkedTensors) -> Iterator[ExpertBlock]:
     owners = Counter(id(module) for _, module in owned)
     for layer, module in owned:
         children = ((n, child) for n, child in module.items() if isinstance(child, nn.Module))
-        graphs = {
-            (stack_name, name): marked.graph_of(weight)
+        arrays = {
+            (stack_name, name): weight
             for stack_name, stack in children
             if is_expert_stack(stack) and owners[id(stack)] == 1
             for name, weight in stack.items()
             if isinstance(weight, mx.array) and weight.ndim == 3
         }
-        weights = {key: graph for key, graph in graphs.items() if graph}
-        if len(weights) == len(graphs) and len({w.shape[0] for w in weights.values()}) == 1:
-            block = ExpertBlock(paths[id(module)], layer, weights, selector)
-            if _is_readable(block):
-                yield block
-            yield_turn()
+        if len({len(array) for array in arrays.values()}) != 1:
+            continue
+        yield_turn()
+        path = paths[id(module)]
+        try:
+            weights = {key: _stored_graph(array, marked, selector) for key, array in arrays.items()}
+            block = ExpertBlock(path, layer, weights, selector)
+            most = max(map(block.stored_bytes, (0, block.count - 1)))
+        except NotStored as operation:
+            log.debug("%s stays in memory, since its weights come from %s", path, operation)
+            continue
+        if most <= MOST_READ_FACTOR * block.expert_bytes:
+            yield block
 
 
-def _is_readable(block: ExpertBlock) -> bool:
-    try:
-        most = max(map(block.stored_bytes, (0, block.count - 1)))
-    except NotStored as operation:
-        log.debug("%s stays in memory, since its weights come from %s", block.path, operation)
-        return False
-    return most <= MOST_READ_FACTOR * block.expert_bytes
+def _stored_graph(weight: mx.array, marked: MarkedTensors, selector: Selector) -> WeightNode:
+    """Raises NotStored, which spares tracing a block's other weights: computed ones are slow."""
+    if not (graph := marked.graph_of(weight)):
+        raise NotStored("a graph that cannot be traced")
+    selector.expert(graph, 0)
+    return graph
 
 
 @suppress_async_eval()
