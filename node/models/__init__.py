@@ -1,7 +1,10 @@
 """Models by id: which files the cluster uses for each, and how they get to this node.
 
 - registry: `ModelRegistry`, through which the rest of the node describes, fetches and removes them
-- resolver: from the name in a request to a model's id, its settings and its draft model
+- describer: a model's kind and memory, from its configs and headers
+- provisioner: gets the weights that a load or a pull needs, and removes them
+- resolver: from the name in a request to a model's id, its settings and any adapter
+- draft_resolver: which drafter a model is loaded with, and the memory that it takes
 - draft_heads, sibling_heads: which draft head a model has, and fetching one that is published apart
 - adapter_files: checks a LoRA adapter against its base, and fetches a stage's part of it
 - catalog: the copies that all nodes announce, and which of them the cluster uses

@@ -1,7 +1,7 @@
 """The files of LoRA adapters, which are found, stored and fetched as any model's are."""
 
 import re
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -65,9 +65,8 @@ class AdapterFiles:
         local_store: LocalModelStore,
         downloader: WeightDownloader,
         backend: Backend,
-        loadable_path: Callable[[LocalModel], Awaitable[Path]],
     ) -> None:
-        self._loadable_path = loadable_path
+        self._loadable_path = local_store.loadable_path
         self._catalog, self._downloader, self._backend = catalog, downloader, backend
         self._store, self._on_disk = local_store.store, local_store.on_disk
         self._checks = VersionedCache[Failure | None](MAX_CACHED_CHECKS)

@@ -1,7 +1,9 @@
 """The models that the cluster knows, and which copy of each it uses."""
 
 import difflib
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from inference.core.concurrency import together, within
 from inference.core.failures import Failure, FailureKind
@@ -15,6 +17,8 @@ from node.cluster.view import ClusterView
 from node.models.downloader import WeightDownloader, downloads_are_off
 from node.models.local_store import FINGERPRINT, LocalModel, LocalModelStore
 from node.settings.sync import with_settings_problem
+
+T = TypeVar("T")
 
 LOSS_NOTICE_SECONDS = 3.0
 PEER_SCAN_SECONDS = 2.0  # The longest that an unknown name waits for peers to look at their disks.
@@ -110,6 +114,16 @@ class Catalog:
         """A copy on this node with the small files and headers of the cluster's revision."""
         revision = await self.revision(model)
         return await self._downloader.manifest(revision, may_download=self.may_download(model))
+
+    async def despite_losses(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Do `work`, and again if a peer that it asks is lost: the rest may have the files too."""
+        while True:
+            members = set(self._view.nodes)
+            try:
+                return await work()
+            except Failure as failure:
+                if not (failure.kind.is_loss and await notice_loss(self._view, members)):
+                    raise
 
     def may_download(self, model: str) -> bool:
         """Whether requests may download `model`. The one named by --model always may be."""

@@ -5,6 +5,7 @@ import errno
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
 from inference.core.failures import Failure, FailureKind
@@ -16,7 +17,12 @@ from node.cluster.view import ClusterView
 from node.models.storage import files
 from node.models.storage.entry import Damaged, StoreEntry
 from node.models.storage.folders import FolderIdentity, ModelFolder, find_folders
-from node.models.storage.manifest import ModelManifest, ModelSummary, summarize
+from node.models.storage.manifest import (
+    ModelManifest,
+    ModelSummary,
+    malformed_as_unusable,
+    summarize,
+)
 from node.models.storage.pieces import RUN_BYTES, Chunk, Piece, size_of
 from node.models.storage.skipped import find_skipped
 from node.models.storage.store import WeightStore, disk_full
@@ -57,6 +63,7 @@ class LocalModelStore:
 
     def __init__(self, config: Config, view: ClusterView, rpc: Rpc) -> None:
         self._model_dirs, self._view = config.model_dirs, view
+        self._trusts_remote_code = config.trust_remote_code
         self.store = WeightStore(config.home)
         self._folders: list[ModelFolder] = []
         self._copies: list[tuple[ModelCopy, LocalModel]] = []
@@ -83,6 +90,17 @@ class LocalModelStore:
             what = "were removed while in use" if gone else f"cannot be read or written: {error!r}"
             message = f"A model's files on {name!r} {what}."
             raise Failure(FailureKind.DISK_ERROR, message, "model") from error
+
+    async def parse(self, read: Callable[[Path], T], folder: Path) -> T:
+        """Run `read` on a disk thread. A malformed file makes the model unusable."""
+        with malformed_as_unusable():
+            return await self.on_disk(read, folder)
+
+    async def loadable_path(self, local: LocalModel) -> Path:
+        """The path to give a loader: one without code, unless --trust-remote-code covers it."""
+        if self._trusts_remote_code and not isinstance(local, StoreEntry):
+            return local.path
+        return await self.on_disk(self.store.without_code, local.path, local.names, local.stamp)
 
     async def refresh(self, model: str) -> None:
         """Like `rescan`, but it looks no further if `model` is in a --model-dir and unchanged."""

@@ -20,7 +20,8 @@ from node.cluster.inventory import ModelRevision
 from node.cluster.messages import NodeState
 from node.memory.pool import MemoryPool
 from node.models import hub_results
-from node.models.registry import ModelInfo, ModelRegistry
+from node.models.describer import ModelInfo
+from node.models.registry import ModelRegistry
 from node.models.storage import files
 from node.models.storage.hub import Pause, list_commit
 from node.models.storage.store import WeightStore

@@ -21,8 +21,9 @@ from node.cluster.inventory import preferred
 from node.cluster.messages import Lease, NodeState, PipelineStatus
 from node.cluster.methods import Method
 from node.memory.pool import MemoryPool
+from node.models.draft_resolver import DraftResolver
 from node.models.registry import ModelRegistry
-from node.models.resolver import DraftResolver, ModelResolver
+from node.models.resolver import ModelResolver
 from node.placement.planner import Planner
 from node.placement.policy.report import PlanReport, report_plan, servable_context
 from node.placement.profiler import Profiler

@@ -30,8 +30,9 @@ from node.cluster.methods import Method, RequestT
 from node.memory.eviction import LoadedModel
 from node.memory.pool import MemoryPool
 from node.models.catalog import notice_loss
-from node.models.registry import ModelInfo, ModelRegistry
-from node.models.resolver import DraftResolver
+from node.models.describer import ModelInfo
+from node.models.draft_resolver import DraftResolver
+from node.models.registry import ModelRegistry
 from node.placement.load_queue import LoadQueue, MustWait
 from node.placement.planner import Planner, Proposal
 from node.placement.policy.plans import placer_of

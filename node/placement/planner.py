@@ -16,7 +16,8 @@ from node.cluster.messages import NodeState, PlaceModel
 from node.cluster.methods import Method
 from node.memory.eviction import LoadedModel, after_evicting
 from node.memory.pool import MemoryPool
-from node.models.registry import ModelInfo, ModelRegistry
+from node.models.describer import ModelInfo
+from node.models.registry import ModelRegistry
 from node.placement.load_queue import MustWait
 from node.placement.policy.admission import ClusterMemory, PlacementProblem, choose_placement
 from node.placement.policy.plans import (

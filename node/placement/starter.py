@@ -10,7 +10,7 @@ from inference.core.spec import PipelineSpec
 from node.cluster import messages
 from node.cluster.messages import PlaceModel
 from node.memory.pool import MemoryPool
-from node.models.registry import ModelInfo
+from node.models.describer import ModelInfo
 from node.placement.head_dropping import drop_heads_for
 from node.placement.load_queue import LoadQueue, MustWait
 from node.placement.planner import Planner, Proposal

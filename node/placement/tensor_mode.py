@@ -14,7 +14,8 @@ from node.cluster.methods import Method
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.memory.pool import MemoryPool
-from node.models.registry import ModelInfo, ModelRegistry
+from node.models.describer import ModelInfo
+from node.models.registry import ModelRegistry
 from node.placement.policy.tensor_groups import (
     MAX_RANKS,
     RankOffer,

@@ -12,8 +12,9 @@ from node.cluster.messages import Condition
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.memory.pool import MemoryPool
+from node.models.draft_resolver import DraftResolver
 from node.models.registry import ModelRegistry
-from node.models.resolver import DraftResolver, ModelResolver
+from node.models.resolver import ModelResolver
 from node.placement.autoscaler import Autoscaler
 from node.placement.background import preload, rebalance
 from node.placement.hub_search import HubSearch

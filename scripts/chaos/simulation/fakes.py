@@ -31,8 +31,8 @@ from inference.prefix_cache.disk import LayerBlock
 from inference.prefix_cache.offloader import WantedBlocks
 from node.cluster.messages import NodeState
 from node.cluster.view import ClusterView
+from node.models.describer import ModelInfo
 from node.models.draft_heads import BundledHead
-from node.models.registry import ModelInfo
 from node.placement.policy.plans import PlacementSearch
 from node.placement.policy.rings import Candidate
 

@@ -27,7 +27,7 @@ from node.cluster.history import HistorySync
 from node.cluster.rpc import Rpc
 from node.cluster.view import ClusterView
 from node.memory.pool import MemoryPool
-from node.models.resolver import DraftResolver
+from node.models.draft_resolver import DraftResolver
 from node.placement.autoscaler import Autoscaler
 from node.placement.background import rebalance
 from node.placement.placer import Placer
