@@ -28,7 +28,7 @@ from node.placement.policy.shared_prefill import (
 )
 from node.placement.profiler import Profiler
 from node.workers.prefill_pipeline import DecodingCopy, PrefillPipeline
-from node.workers.stages import StageManager
+from node.workers.stage_manager import StageManager
 
 log = logging.getLogger(__name__)
 

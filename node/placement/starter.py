@@ -15,7 +15,7 @@ from node.placement.head_dropping import drop_heads_for
 from node.placement.load_queue import LoadQueue, MustWait
 from node.placement.planner import Planner, Proposal
 from node.placement.policy.queueing import claim_of
-from node.workers.stages import release_everywhere
+from node.workers.stage_manager import release_everywhere
 
 log = logging.getLogger(__name__)
 

@@ -28,7 +28,7 @@ from node.serving.ingress import Ingress
 from node.settings.sync import Settings
 from node.workers.health_monitor import HealthMonitor
 from node.workers.pipeline_manager import PipelineManager
-from node.workers.stages import StageManager
+from node.workers.stage_manager import StageManager
 
 DRAIN_SECONDS = 30.0  # How long a node that is leaving waits for its requests.
 FINAL_OFFLOAD_SECONDS = 1.0  # How long it then may write prefix-cache blocks to disk.

@@ -18,7 +18,8 @@ from node.base.config import format_size
 from node.base.tasks import SingleFlight
 from node.cluster.methods import Method
 from node.memory.pool import MemoryPool, PipelineAllocator
-from node.workers.stages import HeldStage, StageManager
+from node.workers.stage import HeldStage
+from node.workers.stage_manager import StageManager
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from node.base.config import parse_size
 from node.cluster.health import Watchdog
 from node.cluster.messages import Condition
 from node.workers.pipeline_manager import PipelineManager
-from node.workers.stages import StageManager
+from node.workers.stage_manager import StageManager
 
 log = logging.getLogger(__name__)
 

@@ -9,27 +9,21 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from inference.core.concurrency import FairSemaphore, race, together, within
+from inference.core.concurrency import FairSemaphore, race, within
 from inference.core.failures import (
     Failure,
     FailureKind,
     lease_refused,
-    native_error_kind,
     out_of_memory,
     pipeline_gone,
 )
 from inference.core.jobs import Job, JobResult
 from inference.core.outputs import EngineOutput
 from inference.core.request import Tokens
-from inference.engine.diffusion import DiffusionEngine
 from inference.engine.head import Engine
-from inference.engine.stage import StageShard
 from inference.engine.stats import EngineStats
-from inference.scheduler.scheduler import SchedulerConfig
-from inference.spec_decode.proposers import Drafting
 from inference.spec_decode.sparse_prefill import sparsify_prompt
 from node.base.tasks import Lifetime
-from node.cluster import messages
 from node.cluster.events import EventKind
 from node.cluster.load import LoadTracker, PipelineLoad, PromptDigest, RecentPrompts
 from node.cluster.messages import (
@@ -46,9 +40,10 @@ from node.memory.eviction import LINGER_SECONDS, UsageTracker, turn_seconds
 from node.memory.pool import MemoryPool, PipelineAllocator
 from node.workers import retirement
 from node.workers.adapters import PipelineAdapters
+from node.workers.engine_runner import EngineRunner
 from node.workers.prefill_pipeline import DecodingCopy, PrefillSharing
-from node.workers.stages import HeldStage, StageManager, logging_errors, release_everywhere
-from node.workers.tensor.group import GroupEngine, form_group
+from node.workers.stage import HeldStage, logging_errors
+from node.workers.stage_manager import StageManager, release_everywhere
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +65,7 @@ class PipelineHost:
 
 
 class Pipeline:
-    """One pipeline on its head: loads the stages, runs the engine, and releases them at the end.
+    """One pipeline on its head: takes its requests, and releases its stages at the end.
 
     It goes from LOADING to READY to DRAINING. It ends when it is unloaded, evicted or idle past its
     ttl, when another pipeline of its model supersedes it, when its turn is over and a queued model
@@ -81,10 +76,11 @@ class Pipeline:
         self.spec, self.phase = stage.spec, Phase.LOADING
         self.usage = UsageTracker(lambda: host.publish(host.pool.is_claimed(stage.spec.id)))
         self._stage, self._host, self._view = stage, host, host.stages.view
-        self._engine: Engine | GroupEngine | DiffusionEngine | None = None
         self._allocator = PipelineAllocator(self.spec, host.pool)
         self._adapters = PipelineAdapters(self.spec, host.pool, self._allocator)
-        self._sharing: PrefillSharing | None = None
+        self._runner = runner = EngineRunner(
+            stage, host.stages, self._allocator, self.usage, host.share_prefill
+        )
         self._ttl: float | None = None
         self._profile_ttl: float | None = None
         self.replicas: Replicas | None = None  # As a load has set it.
@@ -96,11 +92,10 @@ class Pipeline:
         self._why_unloaded = ""
         self._clock = asyncio.get_running_loop().time
         self._started, self._turn_ends = self._clock(), math.inf
-        self._is_reading_weights = True
-        self._failed_node: str | None = None  # Where a step first failed, as the ring reported it.
         self._ready, self._retiring = asyncio.Event(), asyncio.Event()
         self._life = Lifetime(
-            lambda: race(self._run(), self._until_stage_ends(), self._retire()), self._clean_up
+            lambda: race(runner.run(self._become_ready), runner.until_stage_ends(), self._retire()),
+            self._clean_up,
         )
 
     @property
@@ -113,7 +108,7 @@ class Pipeline:
 
     def placement(self) -> PipelineStatus:
         loading = round(self._clock() - self._started, 1) if self.phase is Phase.LOADING else 0
-        stats = self._engine.stats() if self._engine else EngineStats()
+        stats = self._runner.engine.stats() if self._runner.engine else EngineStats()
         stats = replace(stats, drafter_failure=stats.drafter_failure or self._stage.draft_failure)
         return PipelineStatus(
             self.spec,
@@ -126,7 +121,7 @@ class Pipeline:
             self.usage.ready_since,
             self.usage.requests,
             self.replicas,
-            self._sharing.spec if self._sharing else None,
+            self._runner.sharing.spec if self._runner.sharing else None,
             adapters=self._adapters.names,
         )
 
@@ -163,7 +158,7 @@ class Pipeline:
 
     async def _generate(self, call: Generate) -> AsyncGenerator[EngineOutput]:
         async with self._use(), self._adapters.use(call.request.adapter):
-            assert self._engine
+            assert self._runner.engine
             self._profile_ttl, request = call.ttl, call.request
             if fraction := self.spec.speculation.sparse_prefill:
                 async with self._turns.turn(request.tenant):
@@ -173,11 +168,11 @@ class Pipeline:
                 async with self._turns.turn(request.tenant):
                     encoder_memory = await executor.run(shard.encoder_memory, request.media)
             began = self._clock() if self.usage.requests == 1 else None
-            async with aclosing(self._engine.generate(request, encoder_memory)) as outputs:
+            async with aclosing(self._runner.engine.generate(request, encoder_memory)) as outputs:
                 async for output in outputs:
                     if began is not None and output.tokens:
-                        if self._sharing and self.usage.requests == 1:
-                            self._sharing.record_prefill(request, output.cached, began)
+                        if self._runner.sharing and self.usage.requests == 1:
+                            self._runner.sharing.record_prefill(request, output.cached, began)
                         began = None
                     yield output
 
@@ -194,9 +189,9 @@ class Pipeline:
     async def shrink_prefix_cache(self, request: ShrinkPrefixCache) -> None:
         if request.fraction == 1 and not request.offload:
             self._recent.clear()
-        if self._engine:
+        if self._runner.engine:
             await race(
-                self._engine.shrink_prefix_cache(request.fraction, offload=request.offload),
+                self._runner.engine.shrink_prefix_cache(request.fraction, offload=request.offload),
                 self._until_ended(),
             )
 
@@ -228,8 +223,8 @@ class Pipeline:
             self._host.publish(True)
 
         if self.phase is Phase.READY and self.spec.droppable_bytes:
-            assert isinstance(self._engine, Engine)
-            self._engine.stop_drafter()
+            assert isinstance(self._runner.engine, Engine)
+            self._runner.engine.stop_drafter()
             self.spec = self.spec.without_draft_head()
             await asyncio.shield(race(free(), self._until_ended()))  # The caller may hang up.
 
@@ -261,81 +256,11 @@ class Pipeline:
             raise pipeline_gone()
         return await self._stage.executor.run(shard.attention, tokens)
 
-    async def _run(self) -> None:
-        rpc, spec = self._host.stages.rpc, self.spec
-        await together(*map(self._load_stage, spec.nodes))
-        self._is_reading_weights = False
-        loops = [self._run_engine(self._stage.shard)] if self._stage.shard else []
-        if rank := self._stage.rank:
-            disk_tier = self._host.stages.disk_tiers.for_pipeline(spec)
-            self._engine = await form_group(spec, rank, rpc, self._allocator, disk_tier)
-            loops = [self._engine.run()]
-        if denoiser := self._stage.denoiser:
-            self._engine = DiffusionEngine(denoiser, self._stage.executor, self._allocator)
-            loops = [self._engine.run()]
-        await together(*loops, self._become_ready())
-
-    async def _load_stage(self, node: str) -> None:
-        try:
-            await self._host.stages.rpc.call(node, messages.LOAD, self.spec.id)
-        except Failure as failure:
-            raise self._blaming(node, failure) from None
-
-    def _blaming(self, node: str, failure: Failure) -> Failure:
-        """The failure of a stage's load, with its node if another node might do better.
-
-        One might even with an unusable model, since a node can lack a package or a flag.
-        """
-        if failure.kind.is_loss or failure.kind is FailureKind.MODEL_CHANGED:
-            return failure
-        return replace(failure, message=f"On {self._view.name_of(node)!r}: {failure}", node=node)
-
-    async def _run_engine(self, shard: StageShard) -> None:
-        async def receive_from_ring() -> None:
-            async with aclosing(self._stage.inbox()) as inbox:
-                async for packet in inbox:
-                    if packet.error and not self._failed_node:
-                        self._failed_node = spec.nodes[packet.failed_stage % len(spec.nodes)]
-                    engine.receive(packet)
-
-        spec, split = self.spec, len(self.spec.stages) > 1
-        on_cpu = self._view.own.device.kind == "cpu"
-        executor = self._stage.executor
-        config = SchedulerConfig.of(
-            stages=len(spec.stages),
-            devices=spec.devices,
-            supports_batching=shard.supports_batching,
-            on_cpu=on_cpu,
-        )
-        disk_tier = self._host.stages.disk_tiers.for_pipeline(spec)
-        if not split:
-            salt = disk_tier.salt if disk_tier else ""
-            copy = DecodingCopy(self._stage, shard, config, salt, self.usage)
-            self._sharing = self._host.share_prefill(copy)
-        self._engine = engine = Engine(
-            shard,
-            executor,
-            config,
-            self._stage.outbox.put if split else None,
-            self._allocator,
-            disk_tier,
-            Drafting.of(spec, shard, executor),
-            helper=self._sharing,
-        )
-        await together(engine.run(), self._sharing.run() if self._sharing else receive_from_ring())
-
     async def _become_ready(self) -> None:
         view = self._view
         if self.spec.speculation.sparse_prefill:  # A draft model unfit for it must fail the load.
             await self._attention_scores((0, 1))
-        if self._engine:
-            try:
-                await self._engine.warm_up()
-            except Failure as failure:  # A step's error goes round the ring as MLX's own words.
-                is_internal = failure.kind is FailureKind.INTERNAL
-                kind = native_error_kind(failure.message) if is_internal else None
-                failure = replace(failure, kind=kind or failure.kind)
-                raise self._blaming(self._failed_node or self.spec.head, failure) from None
+        await self._runner.warm_up()
         if self.phase is Phase.LOADING:
             self._enter(Phase.READY)
         self._turn_ends = self._clock() + turn_seconds(self._clock() - self._started)
@@ -359,18 +284,14 @@ class Pipeline:
             await asyncio.sleep(RELIEF_SECONDS * (1 if self.usage.idle_since is None else 0.5))
             if not self._nodes_in(Condition.SHORT_OF_MEMORY):
                 continue
-            if self.usage.idle_since is None and self._engine:
-                self._engine.stop_newest(out_of_memory())
+            if self.usage.idle_since is None and self._runner.engine:
+                self._runner.engine.stop_newest(out_of_memory())
             elif not self._host.pool.is_kept(self.spec):
                 self._why_unloaded = "a machine was short of memory"
                 self._retiring.set()
 
     async def _until_ended(self) -> None:
         raise await self._life.wait_for_end()
-
-    async def _until_stage_ends(self) -> None:
-        reason = await self._stage.life.wait_for_end()
-        raise self._blaming(self.spec.head, reason) if self._is_reading_weights else reason
 
     async def _retire(self) -> None:
         """Once the pipeline must go, drain it and raise to end it.
@@ -450,9 +371,9 @@ class Pipeline:
                 self._enter(Phase.DRAINING)
                 self.usage.cancel_eviction()
                 self._record_end(reason)
-            if self._engine:
+            if self._runner.engine:
                 with logging_errors(f"Ending the requests to {self.spec.model!r}"):
-                    self._engine.fail(reason)
+                    self._runner.engine.fail(reason)
             await release_everywhere(
                 self._view, self._host.stages.rpc, self.spec, keep_weights=keep_weights
             )

@@ -11,7 +11,7 @@ from node.memory.pool import MemoryPool
 from node.workers.adapters import StageAdapters
 from node.workers.pipeline import Pipeline, PipelineHost
 from node.workers.prefill_pipeline import DecodingCopy, PrefillSharing
-from node.workers.stages import StageManager
+from node.workers.stage_manager import StageManager
 
 
 class PipelineManager:

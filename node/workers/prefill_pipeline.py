@@ -22,7 +22,8 @@ from node.cluster import messages
 from node.cluster.messages import Condition, FetchBlocks, Reserve
 from node.cluster.rpc import Rpc
 from node.memory.eviction import UsageTracker
-from node.workers.stages import HeldStage, StageManager, release_everywhere
+from node.workers.stage import HeldStage
+from node.workers.stage_manager import StageManager, release_everywhere
 
 log = logging.getLogger(__name__)
 

@@ -37,7 +37,7 @@ from node.serving.failover import Failover
 from node.settings.schema import ModelSettings
 from node.workers.health_monitor import HealthMonitor
 from node.workers.pipeline_manager import PipelineManager
-from node.workers.stages import StageManager
+from node.workers.stage_manager import StageManager
 from scripts.chaos.simulation.clock import FakeTime, FakeTimeLoop
 from scripts.chaos.simulation.fakes import ToyBackend, ToyProfiler, ToyRegistry
 from scripts.chaos.simulation.network import FakeClient, Network
