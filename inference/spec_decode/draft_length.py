@@ -16,6 +16,7 @@ from typing import NamedTuple
 WIDTHS = (2, 3, 4, 5, 6, 8, 12, 16)  # Few, since a device prepares its kernels anew for each.
 LONGEST_STREAK = 8  # Longer ones count as this.
 MIN_SPEEDUP = 1.08  # Over plain decoding, for drafts to be used.
+MIN_ROW_SPEEDUP = 0.97  # For each row of a batch: one with good drafts must not hold up the rest.
 MIN_CHANCE_TO_FOLLOW = 0.25  # That a step behind those in flight will be of use.
 MIN_CHANCE = 0.2  # A draft token that is less likely to be accepted is never sent.
 
@@ -182,7 +183,8 @@ class DraftLengthPolicy:
                     all_hold = expected[0][-1] if len(expected[0]) == width - known else 0
                     seconds += (1 - all_hold) * (costs[(known + width + 1) // 2] - plain)
                     seconds -= costs[known] - plain
-                if tokens / seconds > best_rate:
+                fewest = 1 + share * min(map(sum, expected))
+                if tokens / seconds > best_rate and fewest * plain / seconds >= MIN_ROW_SPEEDUP:
                     best, best_rate = DraftPlan(width, uses_drafter), tokens / seconds
         return best
 

@@ -100,3 +100,12 @@ def test_a_batch_tries_wide_steps_in_the_end_though_a_narrow_one_did_not_pay():
 def test_times_at_a_long_context_say_nothing_of_a_short_one():
     assert Load.of([10, 8000], 2) == Load.of([300, 300], 2) != Load.of([300, 100_000], 2)
     assert Load.of([70_000], 1) == Load.of([100_000], 1) != Load.of([30_000], 1)
+
+
+def test_a_row_that_repeats_itself_does_not_hold_up_the_others():
+    policy, load = DraftLengthPolicy(), Load(2, 2)
+    for _ in range(3):
+        policy.record_plain(load, 1)
+    repeating, other = RowForecast(1, [0.95] * 7, ()), RowForecast(1, (), ())
+    assert policy.plan(load, [repeating, repeating], 8, is_trimmable=True)
+    assert not policy.plan(load, [repeating, other], 8, is_trimmable=True)
