@@ -41,12 +41,15 @@ def split_text(text: str) -> list[str]:
     chunks: list[str] = []
     for sentence in _SENTENCE_END.split(text):
         for part in textwrap.wrap(sentence, CHUNK_CHARACTERS):
-            if chunks and _runs_on(chunks[-1]) and len(chunks[-1] + part) < CHUNK_CHARACTERS:
+            if chunks and _should_join(chunks[-1], part):
                 chunks[-1] += f" {part}"
             else:
                 chunks.append(part)
     return chunks or [text]
 
 
-def _runs_on(chunk: str) -> bool:
-    return len(chunk) < MIN_CHUNK_CHARACTERS or bool(_ABBREVIATION.search(chunk))
+def _should_join(chunk: str, part: str) -> bool:
+    """Whether `part` is spoken with the chunk before it. One with no word gives nothing to say."""
+    runs_on = len(chunk) < MIN_CHUNK_CHARACTERS or _ABBREVIATION.search(chunk)
+    has_words = all(any(map(str.isalnum, each)) for each in (chunk, part))
+    return bool(runs_on or not has_words) and len(chunk + part) < CHUNK_CHARACTERS

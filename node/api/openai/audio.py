@@ -36,7 +36,12 @@ class Speech(Body):
     instructions: str | None = Field(None, max_length=4096)
     response_format: SoundFormat = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
-    stream: bool = True  # If false, the file comes whole, and a WAV's header has its length.
+    stream: bool | None = None
+
+    @property
+    def streams(self) -> bool:
+        """By default only a WAV comes whole, since programs rely on the length in its header."""
+        return self.response_format != "wav" if self.stream is None else self.stream
 
     @field_validator("voice")
     @classmethod

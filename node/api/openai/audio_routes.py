@@ -88,7 +88,7 @@ async def speak(request: web.Request) -> web.StreamResponse:
     if body.stream_format == "sse":
         pieces = encode_stream(sounds, file_format)
         return await stream(request, SpeechEvents(), SpeechEvents.of(pieces))
-    if body.stream and len(texts) > 1:
+    if body.streams and len(texts) > 1:
         pieces = encode_stream(sounds, file_format)
         return await stream_bytes(request, pieces, content_type_of(file_format))
     return await _file_response([sound async for sound in sounds], file_format)

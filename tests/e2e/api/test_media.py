@@ -297,8 +297,10 @@ def test_speech_is_synthesised_and_processed(two):
 
 def test_speech_is_streamed_as_bytes_or_as_events(two):
     create = partial(sdk(two[1]).audio.speech.create, voice="alloy", input="Hello to you all. " * 2)
-    whole = create(**AS_WAV, extra_body={"stream": False})
-    streamed = create(**AS_WAV)
+    whole, streamed = create(**AS_WAV), create(**AS_WAV, extra_body={"stream": True})
+    with wave.open(io.BytesIO(whole.content)) as file:
+        assert file.getnframes() == len(samples_of(whole.content)[0])
+    assert "content-length" not in create(model="speaker", response_format="pcm").response.headers
     assert "content-length" in whole.response.headers.keys() - streamed.response.headers.keys()
     assert len(samples_of(streamed.content)[0]) == len(samples_of(whole.content)[0])
     frames = create(**AS_WAV, stream_format="sse").text.split("\n\n")

@@ -62,6 +62,7 @@ def test_a_long_text_is_cut_at_sentences():
     [
         ["This is the first.", "Is this the second?", "Yes."],
         ["Hi. I met Dr. Jones at 3.30 today.", 'She said "Come in."', "So I went in."],
+        ["--------------- This is a heading.", "That was good! \U0001f642"],
     ],
 )
 def test_each_sentence_is_spoken_apart(sentences):
