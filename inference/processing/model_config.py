@@ -20,6 +20,11 @@ _LEGACY_NAMES = {
 }
 # Gemma 4: a key of per_layer_config, and MLX's name for its value in full-attention layers.
 _GLOBAL_KEYS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+# Gemma 4's default in transformers and mlx-lm. mlx-vlm's rotates all of a full-attention head.
+GEMMA4_ROPES = {
+    _FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+    _SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+}
 
 # The forms of GELU differ by less than a 16-bit weight's rounding, and old Gemma configs name the
 # wrong one, so they count as one.
@@ -74,6 +79,9 @@ def translate_config(config: Config) -> Config:
         # It lists only the full-attention layers, which are all alike.
         full = next(iter(config["per_layer_config"].values()))
         config = {old: full[new] for new, old in _GLOBAL_KEYS.items() if new in full} | config
+    text = nested.get("text_config")
+    if config.get("model_type") == "gemma4" and text and not text.get("rope_parameters"):
+        config["text_config"] = text | {"rope_parameters": GEMMA4_ROPES}
     return config
 
 

@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 from inference.backend.base.arrays import is_float
 from inference.backend.probe.capabilities import weights_of
+from inference.processing.model_config import GEMMA4_ROPES
 from scripts.dev.checkpoints import END, END_TOKEN, Config, write_tokenizer
 
 TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "vocab_size": 320}
@@ -70,7 +71,7 @@ VISION: dict[str, tuple[Config, list[str], dict[str, str], Config]] = {
             | {"model_type": "gemma4_text", "use_bidirectional_attention": "vision"}
             | {"sliding_window": 24, "sliding_window_pattern": 2, "global_head_dim": 16}
             | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
-            | {"num_kv_shared_layers": 0},
+            | {"num_kv_shared_layers": 0, "rope_parameters": GEMMA4_ROPES},
             "vision_config": _TOWER | {"head_dim": 16, "num_key_value_heads": 2},
             "audio_config": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
             | {"subsampling_conv_channels": [128, 8], "output_proj_dims": 32},
