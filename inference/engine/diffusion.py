@@ -58,7 +58,7 @@ class DiffusionEngine:
         """Stream one choice. Closing the iterator ends its block at the next layer."""
         if self._failure:
             raise self._failure
-        if len(self._waiting) >= MAX_WAITING:
+        if sum(each.request.tenant == request.tenant for each in self._waiting) >= MAX_WAITING:
             message = f"{MAX_WAITING} requests are waiting for this model. Ask again shortly."
             raise Failure(FailureKind.QUEUE_FULL, message)
         if len(request.reply) >= request.max_tokens:
@@ -111,17 +111,24 @@ class DiffusionEngine:
         while self._waiting and len(self._running) < MAX_RUNNING:
             running = Counter(sequence.request.tenant for sequence in self._running)
             sequence = min(self._waiting, key=lambda each: running[each.request.tenant])
-            demand = _demand([*self._running, sequence])
-            if not await self._allocator.try_grow(demand):
+            if not await self._allocator.try_grow(_demand([*self._running, sequence])):
                 if self._running:  # Memory comes back when one of them ends.
+                    await self._refuse_if_it_never_fits(sequence)
                     return
-                if shortage := await self._allocator.grow_evicting(demand):
+                if shortage := await self._allocator.grow_evicting(_demand([sequence])):
                     self._refuse_if_hopeless(sequence, shortage)
                     return
             if sequence in self._waiting:  # It may have been cancelled meanwhile.
                 self._waiting.remove(sequence)
                 self._running.insert(0, sequence)
                 self._stats.prompt_tokens += len(sequence.request.prompt)
+
+    async def _refuse_if_it_never_fits(self, sequence: _Sequence) -> None:
+        """Otherwise it would hold up the queue until every running reply had ended."""
+        if not await self._allocator.try_grow(alone := _demand([sequence])):
+            shortage = await self._allocator.grow_evicting(alone)
+            if shortage and not shortage.is_temporary:
+                self._refuse_if_hopeless(sequence, shortage)
 
     def _refuse_if_hopeless(self, sequence: _Sequence, shortage: Shortage) -> None:
         request = sequence.request

@@ -69,6 +69,9 @@ def test_replies_that_take_turns_equal_mlx_vlm(backend, on_mlx, tmp_path, name, 
             assert await reply(replace(first, reply=tuple(replies[0][:3]))) == replies[0][3:]
             async with aclosing(engine.generate(replace(first, max_tokens=800))) as cancelled:
                 await anext(cancelled)
+                with pytest.raises(Failure, match="must fit together"):
+                    await reply(replace(first, max_tokens=2000))
+                assert engine.stats().running == 1, "The refusal waited for the running reply."
             with pytest.raises(Failure, match="must fit together"):
                 await reply(replace(first, max_tokens=2000))
             assert (engine.stats().running, allocator.tokens) == (0, 0)
