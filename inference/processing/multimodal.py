@@ -6,6 +6,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from cachetools import LRUCache, TTLCache
@@ -21,6 +22,9 @@ REFUSAL_SECONDS = 60  # For this long, a file that was refused is not decoded ag
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "HEIF")
 MAX_PIXELS = 64_000_000  # A 48-megapixel photo fits.
+
+# A processor's arrays for one video can take over a gigabyte, so all of a node's models take turns.
+_video_lock = threading.Lock()
 
 register_heif_opener()
 
@@ -105,7 +109,7 @@ class MultiModalProcessor:
     def _placeholder(self, digest: str, file: MediaFile) -> Placeholder:
         if cached := self._cached(digest):
             return cached
-        with self._decoding_lock:
+        with _video_lock if file.modality == "video" else nullcontext(), self._decoding_lock:
             if cached := self._cached(digest):
                 return cached
             try:

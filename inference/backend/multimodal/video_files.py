@@ -25,11 +25,13 @@ MAX_FRAME_PIXELS = 4096 * 2304
 MAX_FRAMES = 64  # That are sampled.
 MAX_SAMPLED_PIXELS = 2**25  # Of all the sampled frames, which are scaled down to fit.
 TIMEOUT_SECONDS = 30
+MAX_READERS = 2  # Child processes at once. The ingress needs one at most, so a head has the other.
 
 # FFmpeg has formats that name other files and URLs, such as HLS and concat. None is listed here,
 # and with no protocol allowed it can read nothing but the bytes that it is given.
 _FFMPEG_OPTIONS = "format_whitelist;mov,matroska,avi|protocol_whitelist;none"
 _READER = Path(__file__).with_name("video_reader.py")
+_readers = threading.Semaphore(MAX_READERS)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,12 @@ class Video:
 
 def decode_video(data: bytes, choose_frames: Callable[[VideoHeader], Sequence[int]]) -> Video:
     """The frames at the indices that `choose_frames` gives. Raises a Failure for a bad file."""
-    with _reader() as (to_reader, from_reader):
+    with _readers, _reader() as child:
+        to_reader, from_reader = child.stdin, child.stdout
+        assert to_reader and from_reader
+        if why := json.loads(from_reader.readline()):
+            message = f"A node can decode no video: {why}. Reinstall opencv-python there."
+            raise Failure(FailureKind.INVALID, message, "messages")
         _send(to_reader, [len(data), MAX_SOURCE_FRAMES + 1], data)
         header = VideoHeader(*json.loads(from_reader.readline()))
         _check(header)
@@ -62,8 +69,8 @@ def decode_video(data: bytes, choose_frames: Callable[[VideoHeader], Sequence[in
         _send(to_reader, [indices, scaled.width, scaled.height])
         pixels = np.frombuffer(from_reader.read(), np.uint8)
         frames = pixels.reshape(-1, scaled.height, scaled.width, 3)
-        if not len(frames):
-            raise ValueError("no frame can be read")
+        if child.wait() or not len(frames):
+            raise ValueError("the reader crashed, or no frame can be read")
     return Video(header, indices[: len(frames)], frames)
 
 
@@ -97,8 +104,8 @@ def _send(pipe: IO[bytes], line: object, data: bytes = b"") -> None:
 
 
 @contextmanager
-def _reader() -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-    """The stdin and stdout of a reader. If its answer breaks off, this raises a Failure."""
+def _reader() -> Iterator[subprocess.Popen[bytes]]:
+    """A reader's process. If its answer breaks off, this raises a Failure."""
     child = subprocess.Popen(
         [sys.executable, "-P", _READER],
         stdin=subprocess.PIPE,
@@ -106,7 +113,6 @@ def _reader() -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         stderr=subprocess.DEVNULL,
         env=os.environ | {"OPENCV_FFMPEG_CAPTURE_OPTIONS": _FFMPEG_OPTIONS},
     )
-    assert child.stdin and child.stdout
     is_late = threading.Event()
 
     def time_out() -> None:
@@ -116,7 +122,7 @@ def _reader() -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     timer = threading.Timer(TIMEOUT_SECONDS, time_out)
     timer.start()
     try:
-        yield child.stdin, child.stdout
+        yield child
     except (ValueError, BrokenPipeError) as error:
         if not is_late.is_set():
             message = "A video is damaged, or is not MP4, MOV, WebM, Matroska or AVI."

@@ -2,6 +2,8 @@
 
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +11,14 @@ import pytest
 from inference.backend.multimodal import video_files
 from inference.backend.multimodal.video_files import VideoHeader, decode_video
 from inference.core.failures import Failure
-from inference.core.request import PlacedMedia, chunk_end, chunk_start, longest_unsplit_span
+from inference.core.request import (
+    MediaFile,
+    PlacedMedia,
+    chunk_end,
+    chunk_start,
+    longest_unsplit_span,
+)
+from inference.processing.multimodal import Mark, MultiModalProcessor, Placeholder
 from tests.support.clips import video_file
 
 
@@ -60,6 +69,42 @@ def test_a_slow_decoder_is_stopped(monkeypatch):
     monkeypatch.setattr(video_files, "TIMEOUT_SECONDS", 0)
     with pytest.raises(Failure, match="to decode"):
         decode_video(video_file(0), every_frame)
+
+
+@pytest.mark.slow
+def test_opencvs_log_is_not_taken_for_frames(monkeypatch):
+    plain = decode_video(video_file(0), every_frame).frames
+    monkeypatch.setenv("OPENCV_LOG_LEVEL", "DEBUG")
+    assert np.array_equal(decode_video(video_file(0), every_frame).frames, plain)
+
+
+def test_a_broken_opencv_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    (tmp_path / "cv2.py").write_text("raise ImportError('no libGL')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(Failure, match=r"can decode no video.*no libGL"):
+        decode_video(video_file(0), every_frame)
+
+
+def test_a_nodes_models_process_one_video_at_a_time():
+    running, most, overlapped = [], [], threading.Event()
+
+    def make_placeholder(file):
+        running.append(file)
+        most.append(len(running))
+        if len(running) > 1:
+            overlapped.set()
+        overlapped.wait(0.02)
+        running.remove(file)
+        return Placeholder("#", (1,))
+
+    def read(number):
+        marks = {"video": Mark("video", "#")}
+        processor = MultiModalProcessor(None, False, marks, make_placeholder, 2, 0)
+        return processor.unreadable([MediaFile("video", bytes([number]))])
+
+    with ThreadPoolExecutor(4) as threads:
+        assert not any(threads.map(read, range(4)))
+    assert most == [1] * 4
 
 
 def test_a_playlist_opens_no_file(tmp_path, monkeypatch):
