@@ -301,6 +301,7 @@ class MemoryDemand:
     context: int = 0  # The length of the longest sequence.
     logits: int = 0  # The most positions that a step computes logits for.
     encoder: int = 0  # Bytes on the head, for encoding images and for their features.
+    scratch_factor: int = 1  # How many times the model's own scratch its steps may take.
 
     def window_tokens(self, window: int) -> int:
         """How many of `tokens` are in sliding windows: a window and a chunk for each sequence."""
@@ -367,7 +368,7 @@ class Footprint:
         row = ops.minimum(self.scratch.at(1, demand.context) * self.layers, self.row_run_ahead(ops))
         scratch: int = ops.maximum(ops.maximum(one, prefill), demand.sequences * row)
         head = demand.head_bytes(self.vocabulary) * (self.vocabulary > 0)
-        return self.weights + caches + scratch + head
+        return self.weights + caches + demand.scratch_factor * scratch + head
 
     def layers_at_once(self, rows: int, chunk: int, cached: int) -> int | None:
         """How many layers of a step may be queued on the device together. None for all."""

@@ -53,6 +53,7 @@ class EncoderMemory:
 
     scratch: int = 0  # While an encoder runs.
     cache: int = 0  # The whole encoder cache once these are in it. It stays while the model does.
+    held: int = 0  # The largest output that spans steps. Its prefill keeps it, evicted or not.
 
 
 @dataclass(frozen=True)

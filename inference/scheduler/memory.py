@@ -16,6 +16,9 @@ from inference.scheduler.sequence import Sequence
 
 MAX_WAIT_SECONDS = 30.0  # How long a prompt waits for memory that other, busy models hold.
 RETRY_SECONDS = 0.5
+# An adapter's updates are computed in float32, beside each layer's own result. With one on every
+# linear layer of a 16-bit model, a layer's peak was 1.2 times the estimate, margins included.
+ADAPTER_SCRATCH_FACTOR = 2
 PAUSE_SECONDS = 6.0  # After `relieve`. While the shortage lasts, it is called again sooner.
 
 
@@ -202,4 +205,8 @@ class MemoryManager:
         scored = (min(demand.chunk, SCORE_CHUNK) for s in prefilling if s.request.score_prompt)
         encoder_cache = max([self._encoder_cache, *(s.encoder.cache for s in prefilling)])
         encoder = encoder_cache + max((s.encoder.scratch for s in prefilling), default=0)
+        if len(prefilling) > 1:  # A lone prompt's latest output is in the cache.
+            encoder += sum(s.encoder.held for s in prefilling)
+        if any(s.request.adapter for s in lengths):
+            demand = replace(demand, scratch_factor=ADAPTER_SCRATCH_FACTOR)
         return replace(demand, logits=max([demand.logits, *scored]), encoder=encoder)

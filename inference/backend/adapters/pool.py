@@ -12,6 +12,7 @@ from inference.backend.adapters.binding import Swap, bind
 from inference.backend.adapters.formats import read_adapter
 from inference.backend.base.arrays import Arrays
 from inference.backend.base.folders import as_load_failure
+from inference.backend.compat.model_conventions import forget_derived_weights
 from inference.core.adapters import AdapterNeeds
 from inference.core.request import EngineRequest
 from inference.core.step import Row
@@ -67,6 +68,7 @@ class AdapterPool:
 
     def unload(self, key: str) -> None:
         self._loaded.pop(key, None)
+        forget_derived_weights(self._model)
         mx.clear_cache()
 
     def admit(self, sequence: int, request: EngineRequest) -> None:

@@ -25,6 +25,8 @@ _ALIASING = frozenset({"Copy", "Depends", "ExpandDims", "Squeeze", "StopGradient
 _RESHAPING = frozenset({"Contiguous", "Flatten", "Reshape", "Unflatten"})
 # These copy a broadcast input. In MLA's prefill, that is the whole cache once for each head.
 _COPYING_ON_CUDA = frozenset({"QuantizedMatmul"})
+# These copy an input that is strided, unless only its last two axes are swapped.
+_MATMULS = frozenset({"AddMM", "Matmul"})
 # These write over an input of their own size that nothing else reads.
 _IN_PLACE = frozenset(
     {"Add", "Subtract", "Multiply", "Divide", "Power", "Maximum", "Minimum", "LogAddExp", "Select"}
@@ -51,6 +53,7 @@ class _Operation:
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[tuple[str, int], ...]  # Each array's name and bytes.
+    workspace: int = 0  # Bytes that its kernel allocates besides.
 
 
 @dataclass(eq=False)
@@ -86,7 +89,8 @@ class Graph:
             elif event["type"] == "primitive":
                 input_names = tuple(name for name, *_ in event["inputs"])
                 outputs = tuple((name, math.prod(s) * t.size) for name, s, t in event["outputs"])
-                self._operations.append(_Operation(event["name"], input_names, outputs))
+                operation = _Operation(event["name"], input_names, outputs, _workspace(event))
+                self._operations.append(operation)
 
         with patch.multiple(mx, **_TRACING_PATCHES), uncompiled():
             mx.export_function(record, flattened, *inputs)
@@ -103,15 +107,20 @@ class Graph:
         """How many operations compute `groups` once the group `given` is in memory."""
         return sum(map(len, self._schedule(given, groups)))
 
-    def peak(self, given: int, groups: Sequence[int], *, keeps: int) -> int:
+    def peak(
+        self, given: int, groups: Sequence[int], *, keeps: int, with_kernel_copies: bool = False
+    ) -> int:
         """The most bytes in use beyond `given`, while `groups` are evaluated one after another.
 
         The first `keeps` groups replace parts of `given`, so each stops counting once it is done.
+        `with_kernel_copies` adds what matmuls and convolutions copy, where no margin can cover it.
         """
         rounds = self._schedule(given, groups)
         operations = [operation for each in rounds for operation in each]
         is_cuda = mx.cuda.is_available() and mx.default_device() == mx.gpu
-        buffers = _buffers(operations, self._groups[given], _COPYING_ON_CUDA if is_cuda else ())
+        copying = _COPYING_ON_CUDA if is_cuda else frozenset()
+        copying |= _MATMULS | {"Convolution"} if with_kernel_copies else frozenset()
+        buffers = _buffers(operations, self._groups[given], copying)
         ends = list(accumulate(map(len, rounds)))
         round_end = [end for end, each in zip(ends, rounds, strict=True) for _ in each]
         queued = QUEUED_ON_CPU if mx.default_device() == mx.cpu else QUEUED_ON_GPU
@@ -164,13 +173,24 @@ def evaluate_unless_traced(arrays: Sequence[mx.array]) -> bool:
     return True
 
 
+def _workspace(event: dict[str, Any]) -> int:
+    """A convolution may pad its input, unfold it into one row for each output position, and
+    multiply those by its weight, all in float32. Shapes are channels last."""
+    if event["name"] != "Convolution":
+        return 0
+    (_, source, _), (_, weight, _) = event["inputs"]
+    ((_, result, _),) = event["outputs"]
+    unfolded = math.prod(result[:-1]) * math.prod(weight[1:-1]) * source[-1]
+    return int(mx.float32.size * (unfolded + sum(map(math.prod, (source, weight, result)))))
+
+
 def _buffers(
     operations: Sequence[_Operation], replaceable: Iterable[str], copying: Container[str]
 ) -> dict[str, _Buffer]:
     """Maps each array's name to its buffer. Buffers that exist beforehand count as empty.
 
     `replaceable` names the existing arrays that an operation may overwrite in place. `copying`
-    names the operations that copy a strided input.
+    names the operations that copy a strided input, and whose workspace counts.
     """
     readers = Counter(name for operation in operations for name in set(operation.inputs))
     buffers = {name: _Buffer(0, 0, 0) for name in replaceable}
@@ -180,8 +200,9 @@ def _buffers(
         for buffer in filter(None, map(buffers.get, operation.inputs)):
             buffer.last = index
         source = operation.inputs[0] if operation.inputs else ""
-        if operation.name in copying and source in strided:
-            buffers[f"copy {index}"] = _Buffer(sizes[source], index, index)
+        if operation.name in copying:
+            copied = sizes[source] if source in strided else 0
+            buffers[f"copy {index}"] = _Buffer(copied + operation.workspace, index, index)
         reshapes = operation.name in _RESHAPING and source not in strided
         is_view = reshapes or operation.name in _STRIDING | _ALIASING
         for name, size in operation.outputs:

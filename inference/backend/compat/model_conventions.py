@@ -15,6 +15,7 @@ _RESCALED = {
     "bailing_moe": "lm_head",
     "bailing_moe_linear": "lm_head",
 }
+_DERIVED_WEIGHT = "_qwen3_5_decode_conv_weight"  # In mlx-vlm's Qwen3.5, in 16 bits.
 
 # The libraries' messages for a model that does not load, and what each means to a user.
 _LOAD_ERRORS = {
@@ -56,6 +57,12 @@ def is_rescaled_on_load(model: Any, path: str) -> bool:
     """Whether the module at `path` may have other weights than it has in transformers."""
     pattern = _RESCALED.get(getattr(config_of(language_model_of(model)), "model_type", ""))
     return bool(pattern and re.fullmatch(pattern, path))
+
+
+def forget_derived_weights(model: Any) -> None:
+    """Drops what layers keep under a weight's `id`, which a later array may be given too."""
+    for module in model.modules():
+        module.pop(_DERIVED_WEIGHT, None)
 
 
 def cast_predicate(model: Any) -> Callable[[str], bool]:

@@ -6,7 +6,7 @@ output does not depend on the text around it.
 
 import copy
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,13 +18,14 @@ from inference.backend.compat.graphs import Graph
 from inference.backend.compat.hooks import Layer, intercept
 from inference.backend.compat.layer_caches import leaves
 from inference.backend.compat.vlm import (
+    TOKENS,
     EncodedMedia,
     embed_media_prompt,
     encode_media,
     vision_blocks,
 )
 from inference.backend.multimodal.processor import MediaProcessor
-from inference.core.request import EncoderMemory, MediaFile, PlacedMedia
+from inference.core.request import EncoderMemory, MediaFile, PlacedMedia, longest_unsplit_span
 from inference.core.time_sharing import yield_turn
 
 log = logging.getLogger(__name__)
@@ -32,13 +33,11 @@ log = logging.getLogger(__name__)
 CACHE_BYTES = 256 * 2**20
 CACHED_ROPE_DELTAS = CACHED_COSTS = 4096  # Files.
 FALLBACK_SCRATCH_RATIO = 64  # Bytes of scratch per byte of pixels, if the graph cannot be traced.
-# A graph does not show the copies that convolution and matmul kernels make of their inputs. With
-# video and audio, peaks on a CPU were up to 1.9 times the graph's.
-CLIP_SCRATCH_FACTOR = 2
+SCRATCH_MARGIN = 0.35  # For buffers that no graph shows. On a CPU they added up to 0.28.
 
 
 class _Cost(NamedTuple):
-    """The bytes that encoding one image takes at its peak, and those that its output keeps."""
+    """The bytes that encoding one file takes at its peak, and those that its output keeps."""
 
     peak: int
     features: int
@@ -74,21 +73,31 @@ class EncoderCache:
     def _processor(self) -> MediaProcessor:
         return self._make_processor()
 
-    def memory_needed(self, media: Iterable[PlacedMedia]) -> EncoderMemory:
+    def memory_needed(self, media: Sequence[PlacedMedia]) -> EncoderMemory:
         """The memory to reserve for encoding and caching `media`. The encoder does not run."""
         uncached = {item.digest: item for item in media if item.digest not in self._outputs}
         costs = [self._cost(item) for item in uncached.values()]
         self._reserved = min(CACHE_BYTES, self._reserved + sum(cost.features for cost in costs))
         # Read through the base class, which does not count as a use.
-        cached = (Cache.__getitem__(self._outputs, digest) for digest in self._outputs)
-        largest = max((output.nbytes for output in cached), default=0)
-        cache = max(self._reserved, largest, *(cost.features for cost in costs))
-        return EncoderMemory(max((cost.peak for cost in costs), default=0), cache)
+        sizes = {key: Cache.__getitem__(self._outputs, key).nbytes for key in self._outputs}
+        sizes |= {digest: cost.features for digest, cost in zip(uncached, costs, strict=True)}
+        spanning = (i for i in media if longest_unsplit_span([i]) < i.stop - i.start)
+        return EncoderMemory(
+            scratch=max((cost.peak for cost in costs), default=0),
+            cache=max([self._reserved, *sizes.values()]),
+            held=max((sizes[item.digest] for item in spanning), default=0),
+        )
 
     def get(self, item: PlacedMedia) -> EncodedMedia:
         """The encoder's output for `item`, which is computed if it is not cached."""
         if item.digest not in self._outputs:
-            self._outputs[item.digest] = self._encode(item.file)
+            output = self._encode(item.file)
+            if output.per_token[TOKENS].shape[1] != item.stop - item.start:
+                raise ValueError(
+                    f"two nodes decode its {item.file.modality} differently. Give them the same "
+                    "versions of ringlet's dependencies and of ffmpeg"
+                )
+            self._outputs[item.digest], self._rope_deltas[item.digest] = output, output.rope_delta
         return self._outputs[item.digest]
 
     def rope_delta(self, item: PlacedMedia) -> int:
@@ -114,8 +123,7 @@ class EncoderCache:
         is_clip = item.file.modality != "image"
         key = item.digest if is_clip else item.stop - item.start
         if key not in self._costs:
-            peak, features = self._predict_cost(self._inputs(item.file)[0])
-            self._costs[key] = _Cost(peak * (CLIP_SCRATCH_FACTOR if is_clip else 1), features)
+            self._costs[key] = self._predict_cost(self._inputs(item.file)[0])
         return self._costs[key]
 
     def _predict_cost(self, inputs: dict[str, Any]) -> _Cost:
@@ -136,7 +144,8 @@ class EncoderCache:
         finally:
             self._after_block = _evaluate_and_yield
         blocks = range(1, len(groups) + 1)
-        return _Cost(pixels + graph.peak(0, blocks, keeps=len(groups)), graph.size(len(groups)))
+        peak = pixels + graph.peak(0, blocks, keeps=len(groups), with_kernel_copies=True)
+        return _Cost(int((1 + SCRATCH_MARGIN) * peak), graph.size(len(groups)))
 
     def _inputs(self, file: MediaFile) -> tuple[dict[str, Any], slice]:
         """The processor's output as MLX arrays, and the span of the image's tokens in it."""

@@ -5,7 +5,7 @@ cross-attention states. `compat.vlm` has their names and shapes.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -29,6 +29,9 @@ class _PromptState:
     length: int  # In tokens.
     rope_deltas: list[int]  # [n] is the sum over the first n files. It grows as steps reach them.
     has_sent_states: bool = False  # Whether a step has carried the cross-attention states.
+    # The outputs of the files that its prefill has reached and not passed, by their start. If the
+    # cache evicted one meanwhile, each chunk of a long video would encode all of it again.
+    held: dict[int, vlm.EncodedMedia] = field(default_factory=dict)
 
 
 class MultiModalInputBuilder:
@@ -56,21 +59,29 @@ class MultiModalInputBuilder:
         prompt, side = self._prompts[rows[0].sequence], {}
         step_span = range(rows[0].start, rows[0].start + tokens.shape[1])
         if in_step := [item for item in prompt.media if _overlap(item, step_span)]:
-            side = self._embeddings(in_step, step_span, tokens)
+            side = self._embeddings(prompt, in_step, step_span, tokens)
         if self._model.takes_positions:
             each = [self._positions(row, len(step_span)) for row in rows]
             side[vlm.POSITION_IDS] = mx.array(np.stack(each, axis=1))
         if self._model.has_cross_attention and prompt.media:
             side |= self._cross_attention(prompt, step_span)
+        prompt.held = {i.start: prompt.held[i.start] for i in in_step if i.stop > step_span.stop}
         return side
 
-    def _embeddings(self, media: list[PlacedMedia], step_span: range, tokens: mx.array) -> Arrays:
+    def _encoded(self, prompt: _PromptState, item: PlacedMedia) -> vlm.EncodedMedia:
+        if item.start not in prompt.held:
+            prompt.held[item.start] = self._encoder_cache.get(item)
+        return prompt.held[item.start]
+
+    def _embeddings(
+        self, prompt: _PromptState, media: list[PlacedMedia], step_span: range, tokens: mx.array
+    ) -> Arrays:
         """The text's embeddings for `tokens` [1, tokens], with the media's written over them."""
         text = vlm.embed_text(self._model.whole, tokens)
         side: Arrays = {}
         stacks = []
         for item in media:
-            encoded, overlap = self._encoder_cache.get(item), _overlap(item, step_span)
+            encoded, overlap = self._encoded(prompt, item), _overlap(item, step_span)
             target, source = _relative(overlap, step_span.start), _relative(overlap, item.start)
             for name, array in encoded.per_token.items():
                 if name not in side:
@@ -101,7 +112,7 @@ class MultiModalInputBuilder:
             before, after = prompt.rope_deltas[index : index + 2]
             positions[:, max(0, item.stop - step_span.start) :] += after - before
             if overlap := _overlap(item, step_span):
-                own = self._encoder_cache.get(item).positions[:, _relative(overlap, item.start)]
+                own = self._encoded(prompt, item).positions[:, _relative(overlap, item.start)]
                 positions[:, _relative(overlap, step_span.start)] = own + item.start + before
         return positions
 

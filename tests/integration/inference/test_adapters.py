@@ -9,7 +9,9 @@ import mlx.nn as nn
 import pytest
 
 from inference.backend.adapters.formats import read_adapter
+from inference.backend.adapters.pool import AdapterPool
 from inference.backend.adapters.trial import check_adapter
+from inference.backend.checkpoint.build import build_published
 from inference.core.adapters import AdapterRevision
 from inference.core.concurrency import together
 from inference.core.failures import Failure
@@ -17,10 +19,12 @@ from inference.core.request import EngineRequest, SamplingParams
 from inference.prefix_cache.disk import DiskCache
 from inference.scheduler.scheduler import SchedulerConfig
 from inference.spec_decode.proposers import PromptLookupProposer
-from scripts.check.architectures import compare
+from scripts.check.architectures import AlwaysDraftPolicy, compare
 from scripts.check.offload import OffloadingBackend
 from scripts.dev.adapters import mlx_lm_reply, write_adapter
 from scripts.dev.local_ring import local_ring
+from scripts.dev.media_checkpoints import write_vision
+from tests.support.draft_heads import QWEN, bundle_head
 from tests.support.models import LLAMA, MIXTURE
 
 SCHEDULER = SchedulerConfig(chunk=32, lone_chunk_size=32, block=8, prefill_budget=8)
@@ -88,6 +92,88 @@ def test_adapters_side_by_side_each_equal_mlx_lm(
 
     for reply, reference in zip(asyncio.run(run()), expected * 3, strict=True):
         compare(reply, reference, "with an adapter")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafter", ["head", "head of a vision model", "model"])
+def test_drafts_in_batches_change_no_adapters_reply(backend, on_mlx, make_model, tmp_path, drafter):
+    base = make_model(tmp_path / "base", LLAMA if drafter == "model" else QWEN)
+    folders = [on_mlx(write_adapter, tmp_path / str(n), base, seed=n, noise=0.03) for n in (1, 2)]
+    options = {"draft": base} if drafter == "model" else {"bundled_head": True}
+    # At this temperature the noise decides, so even a random head is often right.
+    sampling = SamplingParams(temperature=0 if drafter == "model" else 1.5)
+    sampled = replace(REQUEST, max_tokens=16, sampling=sampling)
+    if drafter != "model":
+        on_mlx(bundle_head, base)
+    if drafter == "head of a vision model":
+        as_vision_model(base)
+
+    async def run(bounds, **options):
+        config = replace(SCHEDULER, prefill_budget=256)
+        async with local_ring(backend, base, bounds, config, **options) as ring:
+            adapters = [None, *[(await load(backend, ring, each)).adapter for each in folders]]
+            requests = [
+                replace(sampled, adapter=adapter, prompt=(seed, *REQUEST.prompt[seed:]), seed=seed)
+                for seed in ((0,) if drafter == "model" else (0, 5))  # It drafts for single rows.
+                for adapter in adapters
+            ]
+            if not options:
+                return [await ring.reply(request) for request in requests]
+            replies, seen = await together(*map(ring.reply, requests)), ring.engine.stats()
+            assert 5 < seen.accepted_tokens < seen.drafted_tokens
+            return replies
+
+    alone = asyncio.run(run((0, 4)))
+    assert len({round(reply[0].logprob, 4) for reply in alone}) == len(alone)
+    drafted = asyncio.run(run((0, 2, 4), policy=AlwaysDraftPolicy(), **options))
+    for reply, reference in zip(drafted, alone, strict=True):
+        compare(reply, reference, f"with a draft {drafter}")
+
+
+def as_vision_model(folder):
+    """Mark a checkpoint of QWEN as a vision model without its tower, so that mlx-vlm runs it."""
+    config = json.loads((folder / "config.json").read_text())
+    rope = {"type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e4}
+    config["text_config"]["rope_parameters"] = rope | {"partial_rotary_factor": 0.5}
+    config["vision_config"] = {"model_type": "qwen3_5", "depth": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "preprocessor_config.json").write_text("{}")
+
+
+@pytest.mark.slow
+def test_an_unloaded_adapter_leaves_no_weight_in_a_layer(on_mlx, make_model, tmp_path):
+    base = make_model(tmp_path / "base", QWEN, dtype="bfloat16")
+    folder = on_mlx(write_adapter, tmp_path / "a", base, "full")
+    as_vision_model(base)
+
+    def run():
+        model = build_published(base, None, False)
+        pool, layer = AdapterPool(model, None), model.layers[0].linear_attn
+        before = set(layer)
+        pool.load("a", folder)
+        with pool.applied(["adapter:a"]):
+            model(mx.array([[1]]), cache=model.make_cache())
+        assert set(layer) > before, "mlx-vlm keeps a copy, by the id of the adapter's array."
+        pool.unload("a")
+        assert set(layer) == before
+
+    on_mlx(run)
+
+
+@pytest.mark.slow
+def test_gemma_4_as_a_vision_model_equals_mlx_lm_when_it_states_no_rope(backend, on_mlx, tmp_path):
+    base = on_mlx(write_vision, tmp_path / "base", "gemma4")
+    config = json.loads((base / "config.json").read_text()) | {"vocab_size": 320}
+    del config["text_config"]["rope_parameters"]
+    (base / "config.json").write_text(json.dumps(config))
+    folder = on_mlx(write_adapter, tmp_path / "a", base)
+
+    async def run():
+        async with local_ring(backend, base, (0, 2, 4), SCHEDULER) as ring:
+            return [await ring.reply(each) for each in (REQUEST, await load(backend, ring, folder))]
+
+    for reply, adapter in zip(asyncio.run(run()), (None, folder), strict=True):
+        compare(reply, on_mlx(mlx_lm_reply, base, adapter, REQUEST), "Gemma 4")
 
 
 @pytest.mark.slow

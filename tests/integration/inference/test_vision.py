@@ -148,11 +148,16 @@ def test_video_and_audio_equal_mlx_vlm(backend, on_mlx, folder_of, monkeypatch, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "modality"), [("qwen2_5_vl", "video"), ("gemma4", "video"), ("gemma4", "audio")]
+    ("name", "modality"),
+    [
+        *((name, "image") for name in VISION),
+        *[("qwen2_5_vl", "video"), ("gemma4", "video"), ("gemma4", "audio")],
+    ],
 )
-def test_the_memory_reserved_for_a_clip_covers_its_encoding(on_mlx, folder_of, name, modality):
+def test_the_memory_reserved_for_a_file_covers_its_encoding(on_mlx, folder_of, name, modality):
     folder = folder_of(name)
-    file = MediaFile(modality, video_file(0, 32) if modality == "video" else sound_file(0, 10))
+    make = {"image": lambda: noise(0, 112, 112), "video": lambda: video_file(0, 32)}
+    file = MediaFile(modality, make.get(modality, lambda: sound_file(0, 10))())
 
     def measure():
         model, (placed,) = load_vlm(folder, False), request_of(folder, "#", [file]).media
@@ -209,6 +214,31 @@ def test_a_chat_that_outgrows_the_encoder_cache_encodes_only_its_new_image(
     requests = [on_mlx(request_of, folder, turn * n, images[:n]) for n in (1, 2, 3, 4)]
     asyncio.run(chat())
     assert len(encodings) == len(images)
+
+
+@pytest.mark.slow
+def test_videos_that_take_turns_are_encoded_once_though_the_cache_holds_one(
+    backend, on_mlx, folder_of, monkeypatch
+):
+    folder, encodings, encode = folder_of("qwen3_vl"), [], EncoderCache._encode
+    monkeypatch.setattr(
+        EncoderCache, "_encode", lambda self, data: encodings.append(1) or encode(self, data)
+    )
+    monkeypatch.setattr("inference.backend.multimodal.encoder_cache.CACHE_BYTES", 1)
+    videos = [MediaFile("video", video_file(seed, 24 - 8 * seed)) for seed in range(2)]
+    requests = [on_mlx(request_of, folder, "# What moves?", [video]) for video in videos]
+
+    async def check():
+        async with local_ring(backend, folder, (0, 4), TINY_SCHEDULER) as ring:
+            head, (placed,) = ring.shards[0], requests[0].media
+            assert (await backend.executor.run(head.encoder_memory, [placed])).held > 0
+            await together(*map(ring.reply, requests))
+            assert len(encodings) == len(videos)
+            shorter = replace(placed, digest="ab" * 32, stop=placed.stop - 1)
+            with pytest.raises(Failure, match="decode its video differently"):
+                await ring.reply(replace(requests[0], media=(shorter,)))
+
+    asyncio.run(check())
 
 
 def settled_memory():
