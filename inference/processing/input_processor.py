@@ -101,6 +101,7 @@ class InputProcessor:
                 media=media,
                 snapshot_points=self._snapshot_points(request, prompt, tokens),
                 droppable_spans=spans,
+                tenant=request.tenant,
                 adapter=request.adapter,
             )
             engine_requests += (
@@ -114,21 +115,22 @@ class InputProcessor:
         arguments: Mapping[str, Any] | None = None,
         *,
         add_special_tokens: bool = True,
+        tenant: str = "",
     ) -> Tokens:
         """The prompt's tokens, whether or not they fit the context. `arguments` are a chat's."""
         try:
             if isinstance(prompt, Chat):
-                return self._encode(prompt, arguments or {}, MAX_TOKENIZED)[0]
+                return self._encode(prompt, arguments or {}, MAX_TOKENIZED, tenant)[0]
             self._reject_oversized(prompt, MAX_TOKENIZED, "prompt")
         except ContextOverflow as overflow:
             message = f"That is about {overflow.tokens} tokens. Send {MAX_TOKENIZED} at most."
             raise Failure(FailureKind.TOO_LARGE, message, overflow.param) from overflow
         return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
-    def count(self, chat: Chat, arguments: Mapping[str, Any]) -> int:
+    def count(self, chat: Chat, arguments: Mapping[str, Any], tenant: str = "") -> int:
         """The chat's length in tokens. Far past the context length, it is an estimate."""
         try:
-            return len(self._encode(chat, arguments, 2 * self.card.context)[0])
+            return len(self._encode(chat, arguments, 2 * self.card.context, tenant)[0])
         except ContextOverflow as overflow:
             return overflow.tokens
 
@@ -159,7 +161,8 @@ class InputProcessor:
         room = min(room, request.history_limit or room)
 
         def fits(cut: int) -> bool:
-            return self.count(without_history(chat, cut), request.template_arguments) <= room
+            shorter = without_history(chat, cut)
+            return self.count(shorter, request.template_arguments, request.tenant) <= room
 
         if len(cuts) < 2 or fits(0):
             return chat
@@ -169,7 +172,7 @@ class InputProcessor:
         self, prompt: Prompt, request: Request, context: int
     ) -> tuple[Tokens, tuple[PlacedMedia, ...]]:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
-        tokens, media = self._encode(prompt, request.template_arguments, context)
+        tokens, media = self._encode(prompt, request.template_arguments, context, request.tenant)
         if not tokens:
             raise Failure(FailureKind.INVALID, f"{param}: must have at least one token.", param)
         if len(tokens) >= context:
@@ -178,7 +181,7 @@ class InputProcessor:
         return tokens, media
 
     def _encode(
-        self, prompt: Prompt, arguments: Mapping[str, Any], context: int
+        self, prompt: Prompt, arguments: Mapping[str, Any], context: int, tenant: str
     ) -> tuple[Tokens, tuple[PlacedMedia, ...]]:
         if isinstance(prompt, tuple):
             return prompt, ()
@@ -190,7 +193,7 @@ class InputProcessor:
         mm_processor = self.tokenizer.mm_processor
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
         sent = [file for message in prompt.messages for file in message.media]
-        unreadable = mm_processor.unreadable(sent) if mm_processor else set(sent)
+        unreadable = mm_processor.unreadable(sent, tenant) if mm_processor else set(sent)
         prompt = replace(
             prompt, messages=tuple(without_unreadable_media(prompt.messages, unreadable))
         )
@@ -198,7 +201,7 @@ class InputProcessor:
         text, media = self.tokenizer.render(prompt, arguments)
         self._reject_oversized(text, context, "messages")
         if mm_processor and media:
-            return mm_processor.encode(text, media, encode)
+            return mm_processor.encode(text, media, encode, tenant)
         return encode(text), ()
 
     def _snapshot_points(self, request: Request, prompt: Prompt, tokens: Tokens) -> tuple[int, ...]:

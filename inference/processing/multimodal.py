@@ -48,7 +48,10 @@ class Placeholder:
 
 @dataclass
 class MultiModalProcessor:
-    """Tokenizes one model's prompts with media. Each file is processed once, for all turns."""
+    """Tokenizes one model's prompts with media. Each file is processed once, for all turns.
+
+    Tenants share no result, since a quick answer would show that another had sent the file.
+    """
 
     template: str | None  # The chat template of the model's processor.
     needs_parts: bool  # Whether the template takes a message's content only as a list of parts.
@@ -66,7 +69,7 @@ class MultiModalProcessor:
     # Keeps at most one decoded file in memory. A chat whose files are cached does not wait for it.
     _decoding_lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def unreadable(self, files: Sequence[MediaFile]) -> set[MediaFile]:
+    def unreadable(self, files: Sequence[MediaFile], tenant: str = "") -> set[MediaFile]:
         """Those of `files` that cannot be decoded, or that the model's processor rejects."""
         for modality, count in Counter(file.modality for file in files).items():
             if modality in self.marks and count > MAX_FILES[modality]:
@@ -75,13 +78,17 @@ class MultiModalProcessor:
         failed = {file for file in files if file.modality not in self.marks}
         for file in dict.fromkeys(file for file in files if file not in failed):
             try:
-                self._placeholder(_digest(file), file)
+                self._placeholder(_digest(file, tenant), file)
             except Failure:
                 failed.add(file)
         return failed
 
     def encode(
-        self, text: str, files: Sequence[MediaFile], encode: Callable[[str], Tokens]
+        self,
+        text: str,
+        files: Sequence[MediaFile],
+        encode: Callable[[str], Tokens],
+        tenant: str = "",
     ) -> tuple[Tokens, tuple[PlacedMedia, ...]]:
         """The tokens of `text` with each mark expanded, and where each file lies in them."""
         any_mark = "|".join(re.escape(mark.text) for mark in self.marks.values())
@@ -94,7 +101,7 @@ class MultiModalProcessor:
                 "that role or in that order."
             )
             raise Failure(FailureKind.INVALID, message, "messages")
-        digests = list(map(_digest, files))
+        digests = [_digest(file, tenant) for file in files]
         placeholders = list(map(self._placeholder, digests, files))
         expanded = first + "".join(
             p.text + piece for p, piece in zip(placeholders, pieces, strict=True)
@@ -139,13 +146,15 @@ def check_modalities(processor: MultiModalProcessor | None, files: Sequence[Medi
         raise Failure(FailureKind.INVALID, message, "messages")
 
 
-def _digest(file: MediaFile) -> str:
-    """One file can be sent as video and as audio, so the modality counts.
+def _digest(file: MediaFile, tenant: str) -> str:
+    """What every cache knows a file by. It may be sent as video and as audio, so that counts.
 
-    An image's is of its bytes alone, which is how the prefix cache has it on disk.
+    With no tenant, an image's is of its bytes alone, which is how the prefix cache has it on disk.
     """
     digest = hashlib.sha256(b"" if file.modality == "image" else file.modality.encode())
     digest.update(file.data)
+    if tenant:
+        digest = hashlib.sha256(f"{tenant} {digest.hexdigest()}".encode())
     return digest.hexdigest()
 
 

@@ -1,7 +1,6 @@
 """The one generation path: a Request in, events out, whichever nodes do the work."""
 
 import asyncio
-import hashlib
 import secrets
 import time
 from collections.abc import AsyncGenerator
@@ -13,7 +12,7 @@ from inference.core.concurrency import FairSemaphore, Mailbox
 from inference.core.failures import Failure, FailureKind, as_failure, too_long
 from inference.core.jobs import Job, JobResult
 from inference.core.outputs import Event, Usage
-from inference.core.request import EngineRequest, Request
+from inference.core.request import Request
 from inference.core.spec import PipelineSpec, wrong_model_kind
 from inference.processing.diffusion import for_diffusion
 from inference.processing.input_processor import InputProcessor
@@ -256,7 +255,6 @@ class Ingress:
                 seed,
                 uses_sparse_prefill=uses_sparse_prefill,
             )
-        engine_requests = [owned_by(request.tenant, each) for each in engine_requests]
         processors = [
             OutputProcessor(index, engine_request, request, input_processor.tokenizer)
             for index, engine_request in enumerate(engine_requests)
@@ -276,14 +274,3 @@ class Ingress:
             result = await self.failover.run(model, attempt)
         tracked.prompt_tokens += result.tokens
         return result
-
-
-def owned_by(tenant: str, request: EngineRequest) -> EngineRequest:
-    """`request` as `tenant`'s. The encoder cache goes by a file's digest, so that is salted."""
-    if not tenant:
-        return request
-    media = tuple(
-        replace(item, digest=hashlib.sha256(f"{tenant} {item.digest}".encode()).hexdigest())
-        for item in request.media
-    )
-    return replace(request, tenant=tenant, media=media)

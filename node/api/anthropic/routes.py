@@ -6,6 +6,7 @@ from aiohttp import web
 
 from inference.core.request import Chat
 from node.api.anthropic.messages import Messages
+from node.api.common.caller import tenant_of
 from node.api.common.handler import answer, read_with_images
 from node.api.common.http import SERVICES, model_for
 
@@ -29,5 +30,7 @@ async def count_tokens(request: web.Request) -> web.Response:
     processor = await services.resolver.input_processor(exchange.request.model)
     chat = resolved.offered(resolved.prompts[0])
     assert isinstance(chat, Chat)
-    count = await asyncio.to_thread(processor.count, chat, resolved.template_arguments)
+    count = await asyncio.to_thread(
+        processor.count, chat, resolved.template_arguments, tenant_of(request)
+    )
     return web.json_response({"input_tokens": count})

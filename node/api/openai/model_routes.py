@@ -10,6 +10,7 @@ from inference.core.failures import Failure, FailureKind
 from inference.processing.input_processor import MAX_TOKENIZED
 from node.api.anthropic.models import is_anthropic_client, model_info, model_page
 from node.api.common.body import Body, Json
+from node.api.common.caller import tenant_of
 from node.api.common.fields import MAX_MESSAGES
 from node.api.common.http import SERVICES, model_for, read_json
 from node.api.openai.chat import ChatMessage, TemplateBody
@@ -157,6 +158,7 @@ async def tokenize(request: web.Request) -> web.Response:
         prompt,
         arguments | body.template_arguments,
         add_special_tokens=body.add_special_tokens,
+        tenant=tenant_of(request),
     )
     if len(tokens) > MAX_TOKENIZED:  # `encode` refuses only what is far over, by an estimate.
         message = f"That is {len(tokens)} tokens. Send {MAX_TOKENIZED} at most."

@@ -6,6 +6,7 @@ import json
 import shutil
 import threading
 import wave
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -127,6 +128,28 @@ def test_a_large_batch_keeps_its_order(two):
     )
 
 
+def test_two_keys_embed_side_by_side_and_each_is_counted(two):
+    def embed_as(name):
+        body, headers = {"model": "decoder", "input": texts[name]}, {"X-Api-Key": keys[name]}
+        answer = send(two[1], "/v1/embeddings", body, headers=headers)[1]
+        vector = answer["data"][0]["embedding"]
+        assert vector == pytest.approx(expected[name], abs=1e-5)
+        return answer["usage"]["prompt_tokens"]
+
+    def usage():
+        rows = two[0].ask("/v1/cluster")["usage"]
+        return [row["prompt_tokens"] for row in rows if row["key"] in keys]
+
+    texts = {"batch": TEXTS[1], "chat": TEXTS[2]}
+    expected = dict(zip(texts, embed(two[0], input=[*texts.values()]), strict=True))
+    keys = {name: two[0].ask("/v1/keys", {"name": name})["key"] for name in texts}
+    with ThreadPoolExecutor(9) as threads:
+        *batch, chat = threads.map(embed_as, ["batch"] * 8 + ["chat"])
+    for name in keys:
+        two[0].ask("/v1/keys/revoke", {"name": name})
+    wait_for(lambda: usage() == [sum(batch), chat], "each key's usage")
+
+
 def test_overlong_input_is_refused_unless_truncated(two):
     inputs, client = ["short", "x" * 65], ollama.Client(two[0].url, trust_env=False)
     assert "input.1 is longer than this model's 64" in refusal(
@@ -194,6 +217,22 @@ def test_a_split_model_takes_images_at_any_node(two):
     assert len(holders(two[0], "vision")) == 2
     assert logprobs_for(two[1], image_part(noise(0))) == pytest.approx(first, abs=1e-5)
     assert logprobs_for(two[0], image_part(noise(1))) != pytest.approx(first, abs=1e-5)
+
+
+def test_an_image_is_cached_for_each_key(two):
+    def is_cached(key):
+        message = {
+            "role": "user",
+            "content": [image_part(noise(7)), {"type": "text", "text": "What? " * 9}],
+        }
+        body = {"model": "vision", "messages": [message], "max_tokens": 1}
+        usage = send(two[0], "/v1/chat/completions", body, headers={"X-Api-Key": key})[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    one, other = (two[0].ask("/v1/keys", {"name": name})["key"] for name in "ab")
+    assert list(map(is_cached, (one, one, other))) == [False, True, False]
+    for name in "ab":
+        two[0].ask("/v1/keys/revoke", {"name": name})
 
 
 @pytest.mark.slow

@@ -12,7 +12,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from inference.core.failures import Failure
-from inference.core.request import EngineRequest, PlacedMedia
+from inference.core.request import EngineRequest, MediaFile
+from inference.processing.multimodal import Mark, MultiModalProcessor, Placeholder
 from node.api.access import Access
 from node.api.common import pacing
 from node.api.common.caller import API_KEYS, CALLER, Caller
@@ -31,7 +32,6 @@ from node.base.named_keys import (
 )
 from node.cluster.api_keys import ApiKeys
 from node.cluster.load import PromptDigest
-from node.serving.ingress import owned_by
 
 SECRET, ALICE = new_named_key((), "alice", admin=False)
 (REVOKED,) = revocations((ALICE,), "Alice")
@@ -164,12 +164,19 @@ def test_a_stored_response_is_its_keys_own_and_outlasts_anothers_burst():
         assert store.find(Lookup(action, (name,), "a"))
 
 
-def test_routing_and_the_encoder_cache_tell_tenants_apart():
-    request = EngineRequest((1,) * 32, 1, media=(PlacedMedia(None, "ab" * 32, 20, 24),))
-    owned = [owned_by(tenant, request) for tenant in ("", "a", "b")]
-    assert owned[0] == request
-    assert len({each.media[0].digest for each in owned}) == 3
-    assert len({PromptDigest.of(each).hashes[0] for each in owned}) == 3
+def test_routing_and_the_caches_of_media_tell_tenants_apart():
+    def decode(file):
+        decoded.append(file)
+        return Placeholder("x", (1,))
+
+    decoded, digests, files = [], set(), [MediaFile("image", b"")]
+    processor = MultiModalProcessor(None, False, {"image": Mark("image", "i")}, decode, 256, 0)
+    for tenant in ("", "a", "b") * 2:
+        assert not processor.unreadable(files, tenant)
+        digests.add(processor.encode("i", files, lambda _: (1,), tenant)[1][0].digest)
+    assert len(decoded) == len(digests) == 3 and hash_of("") in digests
+    requests = (EngineRequest((1,) * 32, 1, tenant=tenant) for tenant in ("", "a", "b"))
+    assert len({PromptDigest.of(each).hashes[0] for each in requests}) == 3
 
 
 def test_a_keys_requests_take_turns_up_to_its_limit_and_another_key_passes(monkeypatch):
