@@ -165,7 +165,7 @@ class Backend:
         await self.executor.run(job)
 
     async def tokenizer(self, path: Path) -> Tokenizer:
-        """Loads a model's tokenizer, with its multimodal processor if it takes images."""
+        """Loads a model's tokenizer, with its multimodal processor if it takes media."""
 
         def job() -> Tokenizer:
             from inference.backend.checkpoint.tokenizers import load_tokenizer

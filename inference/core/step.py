@@ -95,6 +95,12 @@ def width_of(rows: Sequence[Row]) -> int:
     return max(1, *(len(row.tokens) for row in rows))
 
 
+def pad_right(rows: Sequence[Sequence[int]]) -> list[Tokens]:
+    """Rows of equal width. Padding repeats a row's last token, and is masked or dropped."""
+    width = max(map(len, rows))
+    return [(*row, *tuple(row[-1:]) * (width - len(row))) for row in rows]
+
+
 def is_batched_prefill(rows: Sequence[Row]) -> bool:
     return len(rows) > 1 and width_of(rows) > 1
 

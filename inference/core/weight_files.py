@@ -26,7 +26,7 @@ def main_weights(names: Collection[str], weight_map: Mapping[str, str]) -> set[s
     present = set(usual or matching(names, ["*.safetensors"]))
     # Converters often leave the index of the original behind, which then names no file here.
     if present.intersection(weight_map.values()):
-        # The model never runs its multi-token prediction head, so that head's file may be absent.
+        # A model runs without its multi-token prediction head, so that head's file may be absent.
         return {
             file
             for tensor, file in weight_map.items()

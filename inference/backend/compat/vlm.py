@@ -1,4 +1,4 @@
-"""mlx-vlm's models and image processors, behind the interface of mlx-lm's models.
+"""mlx-vlm's models and media processors, behind the interface of mlx-lm's models.
 
 mlx-vlm documents neither the arguments of its language models nor what `get_input_embeddings`
 returns, so their names are kept here. It takes seconds to import, so each function imports it.
@@ -104,7 +104,7 @@ class VlmTextModel(nn.Module):  # type: ignore[misc]
 
 
 class VisionModel(VlmTextModel):
-    """A VlmTextModel that is given images. `make_processor` loads its MediaProcessor."""
+    """A VlmTextModel that is given media. `make_processor` loads its MediaProcessor."""
 
     def __init__(self, whole: Any, make_processor: Callable[[], Any] | None = None) -> None:
         super().__init__(whole)
@@ -174,7 +174,7 @@ class EncodedMedia:
 
 
 def embed_text(whole: Any, tokens: mx.array) -> dict[str, Any]:
-    """The side inputs for `tokens` [1, tokens] without images. Those that are absent are None."""
+    """The side inputs for `tokens` [1, tokens] without media. Those that are absent are None."""
     return dict(whole.get_input_embeddings(tokens, None).to_dict()) | {TOKENS: tokens}
 
 

@@ -15,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 from inference.backend.base.arrays import DTYPES, Arrays, flatten_value, unflatten_value
-from inference.backend.compat import layer_caches as adapter
+from inference.backend.compat import layer_caches as compat
 from inference.backend.compat.layer_caches import LayerCaches, PartKey, leaves
 from inference.core.step import Block, EvictBlocks, LoadBlocks, SaveBlocks
 from inference.prefix_cache.disk import DiskCache, LayerBlock
@@ -111,17 +111,17 @@ class BlockCopier:
                     mx.concatenate([fields[name] for fields in saved], axis=2)[:, :, :length]
                     for name in ("keys", "values")
                 )
-                adapter.set_kv(part, keys, values, length)
+                compat.set_kv(part, keys, values, length)
                 mx.eval(keys, values)
             elif saved:
-                adapter.update_fields(part, saved[-1])
+                compat.update_fields(part, saved[-1])
 
-    def _fields(self, key: PartKey, part: Any, block: Block) -> adapter.Fields:
+    def _fields(self, key: PartKey, part: Any, block: Block) -> compat.Fields:
         if key in self.plain:
-            keys, values = adapter.kv_buffers(part)
+            keys, values = compat.kv_buffers(part)
             span = slice(block.start, block.stop)
             return {"keys": keys[:, :, span], "values": values[:, :, span]}
-        return adapter.compact_fields_of(part) if self._has_snapshot(block) else {}
+        return compat.compact_fields_of(part) if self._has_snapshot(block) else {}
 
     def _has_snapshot(self, block: Block) -> bool:
         """Whether `block` also stores the parts that are not plain."""

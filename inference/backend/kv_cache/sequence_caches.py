@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from inference.backend.compat import batch_rows
-from inference.backend.compat import layer_caches as adapter
+from inference.backend.compat import layer_caches as compat
 from inference.backend.compat.layer_caches import LayerCaches, parts, plain_parts
 from inference.core.step import Row, is_batched_prefill
 
@@ -21,7 +21,7 @@ class CacheCheckpoint:
     def __init__(self, layer_caches: LayerCaches, length: int) -> None:
         self.length, plain = length, plain_parts(layer_caches, length)
         others = {
-            k: adapter.fields_of(part) for k, part in parts(layer_caches).items() if k not in plain
+            k: compat.fields_of(part) for k, part in parts(layer_caches).items() if k not in plain
         }
         self._snapshots = copy.deepcopy(others)
 
@@ -32,9 +32,9 @@ class CacheCheckpoint:
         """
         for key, part in parts(layer_caches).items():
             if key in self._snapshots:
-                adapter.replace_fields(part, copy.deepcopy(self._snapshots[key]))
+                compat.replace_fields(part, copy.deepcopy(self._snapshots[key]))
             else:
-                adapter.trim_to(part, length)
+                compat.trim_to(part, length)
 
 
 class BatchCheckpoint:
@@ -42,8 +42,8 @@ class BatchCheckpoint:
 
     def __init__(self, layer_caches: LayerCaches, starts: Sequence[int], width: int) -> None:
         self._lengths = [start + width for start in starts]
-        batch_rows.unrotate(adapter.leaves(layer_caches))
-        recurrent = ((k, p) for k, p in parts(layer_caches).items() if adapter.is_recurrent(p))
+        batch_rows.unrotate(compat.leaves(layer_caches))
+        recurrent = ((k, p) for k, p in parts(layer_caches).items() if compat.is_recurrent(p))
         self._states = {key: batch_rows.recurrent_state(part) for key, part in recurrent}
 
     def restore(self, layer_caches: LayerCaches, lengths: Mapping[int, int]) -> None:
@@ -52,7 +52,7 @@ class BatchCheckpoint:
         If any part is not plain, a row can return only to where the step began.
         """
         wanted = [lengths.get(row, length) for row, length in enumerate(self._lengths)]
-        filled = {k: part for k, part in parts(layer_caches).items() if not adapter.is_empty(part)}
+        filled = {k: part for k, part in parts(layer_caches).items() if not compat.is_empty(part)}
         with_keys = [part for key, part in filled.items() if key not in self._states]
         batch_rows.trim_rows(with_keys, self._lengths, wanted)
         is_rewound = [row in lengths for row in range(len(wanted))]
@@ -106,7 +106,7 @@ class SequenceCaches:
         if len(batch.sequences) == 1:
             return batch.layer_caches
         batch.apply_rewinds()
-        return adapter.extract(batch.layer_caches, batch.sequences.index(sequence))
+        return compat.extract(batch.layer_caches, batch.sequences.index(sequence))
 
     def begin(self, sequence: int, layer_caches: LayerCaches, length: int) -> None:
         """Starts a sequence with caches that already hold `length` tokens."""
@@ -139,7 +139,7 @@ class SequenceCaches:
             if row.start != (length := self.length(row.sequence)):
                 raise ValueError(f"a step starts at position {row.start}; the cache has {length}")
         if is_batched_prefill(rows) and rows[0].start == 0:
-            caches = adapter.empty_batch(self._make_layer_caches(), len(rows))
+            caches = compat.empty_batch(self._make_layer_caches(), len(rows))
             self._register(_Batch([row.sequence for row in rows], caches))
         else:
             for row in rows:
@@ -150,7 +150,7 @@ class SequenceCaches:
         first, batch = rows[0], self._gather([row.sequence for row in rows])
         layer_caches = batch.layer_caches
         if len(rows) == 1 and (first.tokens or not batch.has_run):
-            adapter.grow_in_steps(layer_caches, first.start, self.length(first.sequence))
+            compat.grow_in_steps(layer_caches, first.start, self.length(first.sequence))
         batch.has_run = True
         if len(rows) == 1:
             self._update_checkpoints(first, layer_caches)
@@ -161,14 +161,14 @@ class SequenceCaches:
             starts = [row.start for row in rows]
             batch.checkpoint = BatchCheckpoint(layer_caches, starts, len(first.tokens))
         elif is_batched_prefill(rows):
-            adapter.pad_rows(layer_caches, [len(row.tokens) for row in rows])
+            compat.pad_rows(layer_caches, [len(row.tokens) for row in rows])
         return layer_caches
 
     def drop_padding(self, rows: Sequence[Row]) -> None:
         """Drops any padding that the step of `rows` has added to their caches."""
         if is_batched_prefill(rows):
             batch = self._batch_of[rows[0].sequence]
-            adapter.drop_padding(batch.layer_caches, self._make_layer_caches())
+            compat.drop_padding(batch.layer_caches, self._make_layer_caches())
 
     def _update_checkpoints(self, row: Row, layer_caches: LayerCaches) -> None:
         """Adds a checkpoint before a row with draft tokens, and drops those no rewind can need."""
@@ -194,12 +194,12 @@ class SequenceCaches:
         batched: list[LayerCaches] = []
         for is_single, group in groupby(batches, lambda batch: len(batch.sequences) == 1):
             caches = [batch.layer_caches for batch in group]
-            batched += [adapter.merge(caches)] if is_single else caches
+            batched += [compat.merge(caches)] if is_single else caches
         for more in batched[1:]:
-            adapter.extend(batched[0], more)
+            compat.extend(batched[0], more)
         order = [sequence for batch in batches for sequence in batch.sequences]
         if order != sequences:
-            adapter.keep_rows(batched[0], [order.index(sequence) for sequence in sequences])
+            compat.keep_rows(batched[0], [order.index(sequence) for sequence in sequences])
         return self._register(_Batch(sequences, batched[0]))
 
     def _filter(self, batch: _Batch, wanted: list[int]) -> None:
@@ -209,9 +209,9 @@ class SequenceCaches:
             return
         for row, sequence in enumerate(batch.sequences):
             if sequence in self._batch_of and (row not in kept or len(kept) == 1):
-                self._register(_Batch([sequence], adapter.extract(batch.layer_caches, row)))
+                self._register(_Batch([sequence], compat.extract(batch.layer_caches, row)))
         if len(kept) > 1:
-            adapter.keep_rows(batch.layer_caches, kept)
+            compat.keep_rows(batch.layer_caches, kept)
             batch.sequences = [batch.sequences[row] for row in kept]
 
     def _register(self, batch: _Batch) -> _Batch:

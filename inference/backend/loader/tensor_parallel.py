@@ -18,7 +18,7 @@ from inference.backend.base.arrays import placeholder
 from inference.backend.base.folders import as_load_failure
 from inference.backend.base.threads import short_slices
 from inference.backend.checkpoint.build import build_published
-from inference.backend.compat import layer_caches as adapter
+from inference.backend.compat import layer_caches as compat
 from inference.backend.compat.hooks import Layer, intercept
 from inference.backend.compat.patches import SimulatedGroup, simulate_collectives
 from inference.backend.loader.shards import load_model_shard
@@ -115,15 +115,15 @@ def load_rank(path: Path, shard: Shard, mlx_group: Any, **options: Any) -> Model
     )
 
 
-def _trace_decode_step(model: Any) -> adapter.LayerCaches:
+def _trace_decode_step(model: Any) -> compat.LayerCaches:
     """Builds one token's graph on blank weights, and returns the caches that it fills."""
     model.update(tree_map(lambda w: placeholder(w.shape, w.dtype), model.parameters()))
-    cache = adapter.make_layer_caches(model)
+    cache = compat.make_layer_caches(model)
     model(mx.zeros((1, 1), mx.int32), cache=cache)
     return cache
 
 
-def _head_widths(cache: adapter.LayerCaches) -> list[int]:
+def _head_widths(cache: compat.LayerCaches) -> list[int]:
     """The `head_dim` of each array of keys or values in the caches."""
-    states = adapter.states([part for part in adapter.leaves(cache) if adapter.holds_keys(part)])
-    return [a.shape[-1] for a in adapter.leaves(states) if isinstance(a, mx.array) and a.ndim == 4]
+    states = compat.states([part for part in compat.leaves(cache) if compat.holds_keys(part)])
+    return [a.shape[-1] for a in compat.leaves(states) if isinstance(a, mx.array) and a.ndim == 4]

@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
 from inference.backend.base.arrays import Arrays, Unsendable
-from inference.backend.compat import layer_caches as adapter
+from inference.backend.compat import layer_caches as compat
 from inference.backend.compat.graph_edges import is_lazy
 from inference.backend.compat.patches import suppress_async_eval
 from inference.backend.probe.memory import MemoryProfiler
@@ -32,8 +32,8 @@ class ModelCapabilities:
     runs_batched: bool  # Whether a batch runs without an error, at the model's real sizes.
     miniature_spec: MiniatureSpec
     decodes_lazily: bool  # Whether a decode step evaluates nothing, and so can be prebuilt.
-    plain: frozenset[adapter.PartKey]  # The cache parts that can be cut at any position.
-    quantizable: frozenset[adapter.PartKey]  # The cache parts that `kv_bits` applies to.
+    plain: frozenset[compat.PartKey]  # The cache parts that can be cut at any position.
+    quantizable: frozenset[compat.PartKey]  # The cache parts that `kv_bits` applies to.
     window: int  # The most tokens that any KV which is not plain holds, or 0 for no limit.
     has_cross_attention: bool  # Whether its text attends to images through cross-attention.
 
@@ -109,9 +109,9 @@ def probe(model: Any) -> ModelCapabilities:
     return capabilities(profiler.split_profile(weights, dependencies), dependencies)
 
 
-def _prefill(model: Any, length: int) -> adapter.LayerCaches:
+def _prefill(model: Any, length: int) -> compat.LayerCaches:
     yield_turn()
-    cache = adapter.make_layer_caches(model)
+    cache = compat.make_layer_caches(model)
     model(mx.zeros((1, length), mx.int32), cache=cache)
     return cache
 
@@ -128,11 +128,11 @@ def _decodes_lazily(model: Any) -> bool:
 def _can_batch(model: Any) -> bool:
     """Whether the model survives all that batched decoding does to its caches."""
     try:
-        batch = adapter.merge([_prefill(model, length) for length in (2, 3, 4)])
-        adapter.extend(batch, adapter.merge([_prefill(model, 2)]))
-        adapter.keep_rows(batch, [0, 2, 3])
+        batch = compat.merge([_prefill(model, length) for length in (2, 3, 4)])
+        compat.extend(batch, compat.merge([_prefill(model, 2)]))
+        compat.keep_rows(batch, [0, 2, 3])
         logits = model(mx.zeros((3, 1), mx.int32), cache=batch)
-        model(mx.zeros((1, 1), mx.int32), cache=adapter.extract(batch, 0))
+        model(mx.zeros((1, 1), mx.int32), cache=compat.extract(batch, 0))
     except Exception:  # Model code can raise anything, and any error means no.
         log.debug("The model decodes one sequence a step", exc_info=True)
         return False

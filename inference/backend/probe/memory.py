@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from inference.backend.base.arrays import Arrays
-from inference.backend.compat import layer_caches as adapter
+from inference.backend.compat import layer_caches as compat
 from inference.backend.compat.hooks import Layer, intercept
 from inference.backend.compat.model_conventions import is_expert_stack, routed_experts
 from inference.backend.kv_cache.quantization import (
@@ -40,7 +40,7 @@ class MemoryProfiler:
     """Makes a model's profile, from its cache and its experts' routing after a short prefill."""
 
     def __init__(self, model: Any) -> None:
-        self.layer_caches, self._layer_count = adapter.make_layer_caches(model), len(model.layers)
+        self.layer_caches, self._layer_count = compat.make_layer_caches(model), len(model.layers)
         self._modules: dict[str, Any] = dict(model.named_modules())
         # By the path of an expert stack: the share of its experts that a token uses.
         self._active: dict[str, float] = {}
@@ -50,22 +50,22 @@ class MemoryProfiler:
         tokens = mx.zeros((1, PROBED_TOKENS), mx.int32)
         self.vocabulary: int = model(tokens, cache=self.layer_caches).shape[-1]
         self._routed = dict(self._active)  # Later steps overwrite `_active`.
-        self.plain = adapter.plain_parts(self.layer_caches, PROBED_TOKENS)
+        self.plain = compat.plain_parts(self.layer_caches, PROBED_TOKENS)
         choices = self.plain | _sliding_windows(self.layer_caches), self.plain
         self.quantizable = next(
             (parts for parts in choices if parts and _can_quantize_kv(model, parts)), frozenset()
         )
         self._prefill_only = _prefill_only_parts(model, self.layer_caches)
         # A model's own cache class may compress its tokens or serve several layers.
-        has_specific_parts = any(map(adapter.is_model_specific, adapter.leaves(self.layer_caches)))
+        has_specific_parts = any(map(compat.is_model_specific, compat.leaves(self.layer_caches)))
         self._growth = (
-            measure_growth(model, adapter.is_model_specific) if has_specific_parts else None
+            measure_growth(model, compat.is_model_specific) if has_specific_parts else None
         )
 
     @property
     def window(self) -> int:
         """The most tokens that any KV which is not plain holds, or 0 for no limit."""
-        others = (p for key, p in adapter.parts(self.layer_caches).items() if key not in self.plain)
+        others = (p for key, p in compat.parts(self.layer_caches).items() if key not in self.plain)
         windows = [_window_of(part) for part in others if _size_of(part)[0]]
         grows = any(per_token for per_token, _ in self._growth or ()) or self._prefill_only
         return max(windows, default=0) if all(windows) and not grows else 0
@@ -147,19 +147,19 @@ class MemoryProfiler:
         """The size of the weights at `paths` and of the caches that `layers` fill."""
         parts = {
             key: part
-            for key, part in adapter.parts(self.layer_caches).items()
+            for key, part in compat.parts(self.layer_caches).items()
             if key[0] in cache_indices
         }
         plain = [part for key, part in parts.items() if key in self.plain]
         unmeasured = [
-            p for p in parts.values() if not (self._growth and adapter.is_model_specific(p))
+            p for p in parts.values() if not (self._growth and compat.is_model_specific(p))
         ]
         sliding = list(filter(_window_of, unmeasured))
         prefill_only = sum(size for key, size in self._prefill_only.items() if key in parts)
         sizes = [_size_of(unmeasured), (prefill_only, 0), *(self._growth or [])[layers]]
-        rows = [array for part in plain for array in adapter.kv_buffers(part)]
+        rows = [array for part in plain for array in compat.kv_buffers(part)]
         windows = [part for key, part in parts.items() if key in self.quantizable - self.plain]
-        window_rows = [array for part in windows for array in adapter.kv_buffers(part)]
+        window_rows = [array for part in windows for array in compat.kv_buffers(part)]
         kv_formats = KV_BITS if self.quantizable else ()
         unused = (weights[p].nbytes * (1 - self._routed.get(_module_of(p), 1)) for p in paths)
         return LayerSize(
@@ -190,38 +190,38 @@ def _module_of(path: str) -> str:
     return path.rpartition(".")[0]
 
 
-def _prefill_only_parts(model: Any, probed: adapter.LayerCaches) -> dict[adapter.PartKey, int]:
+def _prefill_only_parts(model: Any, probed: compat.LayerCaches) -> dict[compat.PartKey, int]:
     """The bytes per token of the KV that only long steps fill, such as MLA's expanded keys."""
-    parts = adapter.parts(probed).items()
-    empty = [key for key, part in parts if adapter.is_kv_cache(part) and adapter.is_empty(part)]
+    parts = compat.parts(probed).items()
+    empty = [key for key, part in parts if compat.is_kv_cache(part) and compat.is_empty(part)]
     if not empty:
         return {}
-    layer_caches = adapter.make_layer_caches(model)
+    layer_caches = compat.make_layer_caches(model)
     model(mx.zeros((1, SMALLEST_CHUNK), mx.int32), cache=layer_caches)
-    return {key: size for key in empty if (size := _size_of(adapter.parts(layer_caches)[key])[0])}
+    return {key: size for key in empty if (size := _size_of(compat.parts(layer_caches)[key])[0])}
 
 
 def _window_of(part: Any) -> int:
     """The most tokens that a part holds, or 0 for no limit."""
     # A chunked cache drops old tokens, then allocates ahead again.
-    if chunk := adapter.attention_chunk(part):
+    if chunk := compat.attention_chunk(part):
         return chunk + CACHE_STEP
-    return adapter.sliding_window(part)
+    return compat.sliding_window(part)
 
 
-def _sliding_windows(layer_caches: adapter.LayerCaches) -> frozenset[adapter.PartKey]:
+def _sliding_windows(layer_caches: compat.LayerCaches) -> frozenset[compat.PartKey]:
     """The keys of the rotating caches that are in use, if they are of the libraries' own class."""
     return frozenset(
         key
-        for key, part in adapter.parts(layer_caches).items()
-        if adapter.sliding_window(part)
-        and not (adapter.is_model_specific(part) or adapter.is_empty(part))
+        for key, part in compat.parts(layer_caches).items()
+        if compat.sliding_window(part)
+        and not (compat.is_model_specific(part) or compat.is_empty(part))
     )
 
 
-def _can_quantize_kv(model: Any, parts: frozenset[adapter.PartKey]) -> bool:
+def _can_quantize_kv(model: Any, parts: frozenset[compat.PartKey]) -> bool:
     """Whether the model runs with these parts quantized. It cannot if it reads them directly."""
-    layer_caches = adapter.make_layer_caches(model)
+    layer_caches = compat.make_layer_caches(model)
     try:
         for length in (2, 1):
             yield_turn()
@@ -238,10 +238,10 @@ def _can_quantize_kv(model: Any, parts: frozenset[adapter.PartKey]) -> bool:
 def _size_of(caches: Any) -> tuple[int, int]:
     """The bytes per token and per sequence of caches or parts that hold one sequence."""
     per_token = per_sequence = 0
-    for part in adapter.leaves(caches):
-        arrays = adapter.state_arrays(part)
+    for part in compat.leaves(caches):
+        arrays = compat.state_arrays(part)
         size = sum(array.nbytes for array in arrays)
-        if size and adapter.holds_keys(part):
+        if size and compat.holds_keys(part):
             per_token += size // arrays[0].shape[-2]
         else:
             per_sequence += size

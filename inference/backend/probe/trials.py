@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from inference.backend.compat import layer_caches as adapter
+from inference.backend.compat import layer_caches as compat
 from inference.backend.compat.graphs import uncompiled
 from inference.backend.kv_cache.sequence_caches import BatchCheckpoint, CacheCheckpoint
 from inference.backend.probe.miniature import VOCABULARY, WINDOW, MiniatureSpec
+from inference.core.step import pad_right
 from inference.core.time_sharing import job_context, off_thread, yield_turn
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class _Trial:
     def __init__(self, model: Any, seed: int) -> None:
         self._model, rng = model, random.Random(seed)
         self._texts = [rng.choices(range(VOCABULARY // 2), k=length) for length in _REPLY_LENGTHS]
-        self._prefilled = [adapter.make_layer_caches(model) for _ in _PROMPT_LENGTHS]
+        self._prefilled = [compat.make_layer_caches(model) for _ in _PROMPT_LENGTHS]
         self._prompts = [rng.choices(range(VOCABULARY // 2), k=n) for n in _PROMPT_LENGTHS]
         for layer_caches, prompt in zip(self._prefilled, self._prompts, strict=True):
             self._run([prompt], layer_caches)
@@ -104,23 +105,23 @@ class _Trial:
 
     def batched(self) -> Iterator[bool]:
         """Merges, extends, filters and splits a batch. Yields whether each step was right."""
-        batch = adapter.merge([self._copy_of_prefilled(1), self._copy_of_prefilled(2)])
+        batch = compat.merge([self._copy_of_prefilled(1), self._copy_of_prefilled(2)])
         yield self._step(batch, {1: 0, 2: 0})
-        adapter.extend(batch, adapter.merge([self._copy_of_prefilled(0)]))
+        compat.extend(batch, compat.merge([self._copy_of_prefilled(0)]))
         yield self._step(batch, {1: 1, 2: 1, 0: 0})
-        adapter.keep_rows(batch, [2, 0])
+        compat.keep_rows(batch, [2, 0])
         yield self._step(batch, {0: 1, 1: 2})
-        yield self._step(adapter.extract(batch, 1), {1: 3})
+        yield self._step(compat.extract(batch, 1), {1: 3})
 
     def batched_prefill(self) -> Iterator[bool]:
         """Prefills new and begun sequences in padded steps. Yields whether decoding was right."""
-        batch = adapter.empty_batch(adapter.make_layer_caches(self._model), 2)
+        batch = compat.empty_batch(compat.make_layer_caches(self._model), 2)
         self._run_padded(self._prompts[:2], batch)
-        yield self._step(adapter.extract(batch, 1), {1: 0})
+        yield self._step(compat.extract(batch, 1), {1: 0})
         yield self._step(batch, {0: 0, 1: 0})
-        batch = adapter.merge([self._copy_of_prefilled(0), self._copy_of_prefilled(1)])
+        batch = compat.merge([self._copy_of_prefilled(0), self._copy_of_prefilled(1)])
         self._run_padded([self._texts[0][:2], self._texts[1][:-1]], batch)
-        yield self._step(adapter.extract(batch, 0), {0: 2})
+        yield self._step(compat.extract(batch, 0), {0: 2})
         yield self._step(batch, {0: 2, 1: -1})
 
     def speculative(self) -> Iterator[bool]:
@@ -135,8 +136,8 @@ class _Trial:
 
     def batched_drafts(self) -> Iterator[bool]:
         """Verifies tokens in a batch, and rewinds one row. Yields whether each step was right."""
-        batch = adapter.merge([self._copy_of_prefilled(0), self._copy_of_prefilled(1)])
-        yield not any(map(adapter.is_model_specific, adapter.leaves(self._prefilled[0])))
+        batch = compat.merge([self._copy_of_prefilled(0), self._copy_of_prefilled(1)])
+        yield not any(map(compat.is_model_specific, compat.leaves(self._prefilled[0])))
         yield self._step(batch, {0: 0, 1: 0})
         (first, second, _), starts = self._texts, [length + 1 for length in _PROMPT_LENGTHS[:2]]
         checkpoint = BatchCheckpoint(batch, starts, 3)
@@ -148,10 +149,10 @@ class _Trial:
         yield _agree(logits.flatten(0, 1), [*self._expected[0][1:3], *self._expected[1][4:6]])
         yield self._step(batch, {0: 3, 1: 6})
 
-    def _copy_of_prefilled(self, row: int) -> adapter.LayerCaches:
+    def _copy_of_prefilled(self, row: int) -> compat.LayerCaches:
         return copy.deepcopy(self._prefilled[row])
 
-    def _step(self, layer_caches: adapter.LayerCaches, positions: dict[int, int]) -> bool:
+    def _step(self, layer_caches: compat.LayerCaches, positions: dict[int, int]) -> bool:
         """Decodes one batched step, and returns whether its logits are the expected ones.
 
         `positions` maps each row's text to the index of the token to decode.
@@ -163,13 +164,12 @@ class _Trial:
             logits[:, 0], [self._expected[row][position] for row, position in positions.items()]
         )
 
-    def _run_padded(self, rows: list[list[int]], batch: adapter.LayerCaches) -> None:
-        lengths = list(map(len, rows))
-        adapter.pad_rows(batch, lengths)
-        self._run([row + row[-1:] * (max(lengths) - len(row)) for row in rows], batch)
-        adapter.drop_padding(batch, adapter.make_layer_caches(self._model))
+    def _run_padded(self, rows: list[list[int]], batch: compat.LayerCaches) -> None:
+        compat.pad_rows(batch, list(map(len, rows)))
+        self._run(list(map(list, pad_right(rows))), batch)
+        compat.drop_padding(batch, compat.make_layer_caches(self._model))
 
-    def _run(self, tokens: list[list[int]], layer_caches: adapter.LayerCaches) -> mx.array:
+    def _run(self, tokens: list[list[int]], layer_caches: compat.LayerCaches) -> mx.array:
         logits: mx.array = self._model(mx.array(tokens), cache=layer_caches)
         mx.eval(logits)
         yield_turn()

@@ -97,7 +97,7 @@ class ModelRunner:
         self._cross_attention: dict[int, Arrays] = {}
 
     def admit(self, sequence: int, request: EngineRequest) -> None:
-        """On the head: registers a request's images and adapter before its first step."""
+        """On the head: registers a request's media and adapter before its first step."""
         self._layer_range.adapters.admit(sequence, request)
         if self._layer_range.mm_inputs:
             self._layer_range.mm_inputs.admit(sequence, request)

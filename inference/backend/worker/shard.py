@@ -29,7 +29,7 @@ from inference.core.footprint import Footprint, PrefillCosts
 from inference.core.outputs import OutputToken
 from inference.core.request import EncoderMemory, EngineRequest, PlacedMedia, Tokens
 from inference.core.spec import Dtype, SpeculativeConfig
-from inference.core.step import Block, Packet, Step, StepKind, width_of
+from inference.core.step import Block, Packet, Step, StepKind, pad_right
 from inference.core.time_sharing import before_switch
 from inference.prefix_cache.disk import LayerBlock
 from inference.prefix_cache.offloader import WantedBlocks
@@ -313,9 +313,7 @@ class ModelShard:
                 self._runner.admit(row.sequence, request)
                 self._samplers[row.sequence] = self._make_sampler(request)
             state.samplers.append(self._samplers[row.sequence])
-        width = width_of(step.rows)  # Padding repeats a row's last token, and is masked or dropped.
-        padded = [row.tokens + row.tokens[-1:] * (width - len(row.tokens)) for row in step.rows]
-        tokens = step_input_tokens(state.samplers, padded)
+        tokens = step_input_tokens(state.samplers, pad_right([row.tokens for row in step.rows]))
         if not self._layer_range.is_whole:
             state.forward, hidden = self._runner.run_on_tokens(step, tokens)
             return hidden

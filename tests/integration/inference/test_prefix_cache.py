@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm.models.cache import KVCache
 
-from inference.backend.compat import layer_caches as adapter
+from inference.backend.compat import layer_caches as compat
 from inference.backend.kv_cache import block_pool
 from inference.backend.kv_cache.sequence_caches import SequenceCaches
 from inference.core.concurrency import together
@@ -140,7 +140,7 @@ def test_plain_caches_hold_whole_steps_after_a_prefix_hit_and_after_leaving_a_ba
 
     def check():
         for sequence, count in enumerate((1, 300, 5)):
-            adapter.set_kv(part := KVCache(), mx.ones((1, 1, 37, 2)), mx.ones((1, 1, 37, 2)), 37)
+            compat.set_kv(part := KVCache(), mx.ones((1, 1, 37, 2)), mx.ones((1, 1, 37, 2)), 37)
             caches.begin(sequence, [part], 37)
             capacity = capacity_after(Row(sequence, 37, (1,) * count, 1000))
             assert capacity == (512 if count == 300 else 256)

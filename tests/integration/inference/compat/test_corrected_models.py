@@ -8,7 +8,7 @@ import pytest
 from mlx_lm.models import phi3small, plamo3
 
 from inference.backend.checkpoint.build import build_published, is_corrected
-from inference.backend.compat import layer_caches as adapter
+from inference.backend.compat import layer_caches as compat
 from inference.backend.compat.graphs import uncompiled
 from tests.integration.inference.compat.assumptions import assuming
 from tests.support.models import BASE
@@ -56,11 +56,11 @@ def test_chunks_steps_and_batches_give_the_published_attention(
         assert not masks
 
         def fed(*bounds):
-            cache = adapter.make_layer_caches(model)
+            cache = compat.make_layer_caches(model)
             logits = [model(text[:, a:b], cache=cache)[0] for a, b in pairwise(bounds)]
             return cache, mx.concatenate(logits)
 
-        batch = adapter.merge([fed(0, length)[0] for length in (101, 128)])
+        batch = compat.merge([fed(0, length)[0] for length in (101, 128)])
         together = model(text[0, mx.array([[101], [128]])], cache=batch)[:, 0]
         results = [(fed(0, 50, 107, 126, 127, 128, 129, LENGTH)[1], expected)]
         results += [(together, expected[mx.array([101, 128])])]
