@@ -300,7 +300,7 @@ class MemoryDemand:
     chunk: int = 0  # The most tokens of one sequence in a step.
     context: int = 0  # The length of the longest sequence.
     logits: int = 0  # The most positions that a step computes logits for.
-    encoder: int = 0  # Bytes on the head, for encoding images and for their features.
+    encoder: int = 0  # Bytes on the head, for encoding media and for their features.
     scratch_factor: int = 1  # How many times the model's own scratch its steps may take.
 
     def window_tokens(self, window: int) -> int:

@@ -76,7 +76,7 @@ class MemoryManager:
         self._preempt, self._abort = preempt, abort
         self._paused_until = 0.0  # No sequence starts before then, unless none is active.
         self._blocked_since: float | None = None
-        self._encoder_cache = 0  # Bytes of the head's cache of encoded images.
+        self._encoder_cache = 0  # Bytes of the head's cache of encoded media.
         self._changed = asyncio.Event()
 
     def notify(self) -> None:
