@@ -345,10 +345,9 @@ class SpeculativeDecoder:
         if step.kind is StepKind.DECODE:
             self._policy.record_plain(load, seconds if is_plain and states[0].was_plain else None)
         elif seconds is not None:
-            drafting, catching_up = draft_seconds or (0.0, 0.0)
-            self._policy.record_yield(load, width, tokens, seconds - catching_up)
-            if draft_seconds and width > 1:
-                self._policy.record_verify(load, width, seconds, drafting)
+            waited, catching_up = draft_seconds or (0.0, 0.0)
+            drafting = waited - catching_up if draft_seconds else None
+            self._policy.record_verify(load, width, tokens, seconds - catching_up, drafting)
         for state in states:
             state.recorded_at, state.was_plain = now, is_plain
 

@@ -8,7 +8,7 @@ counted in plain decode steps.
 import itertools
 import operator
 import statistics
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,7 +25,10 @@ ASSUMED_TOKEN_COST, ASSUMED_DRAFT_COST = 0.04, 0.1
 # In a batch whose caches cannot be trimmed, tokens that are computed again take the places of draft
 # tokens. About this share of the gain is left, at any width and acceptance.
 UNTRIMMABLE_BATCH_SHARE = 0.65
-SAMPLES_NEEDED, SAMPLES_KEPT = 3, 9
+SAMPLES_NEEDED, SAMPLES_KEPT = 2, 9
+# The first runs of a shape of work say nothing of its cost, so they are neither timed nor charged.
+# The first may compile kernels. On CUDA, the next four take 2 to 5 times as long as later ones.
+CPU_WARM_UP_RUNS, GPU_WARM_UP_RUNS = 1, 5
 # The steps after which a time that has not been taken again is forgotten, and so is taken anew.
 PLAIN_LIFETIME, DRAFTING_LIFETIME = 128, 1024
 # A wide step of a batch can cost several plain ones. So for this many steps from its first try, a
@@ -89,7 +92,7 @@ class Acceptance:
 
 
 class _Times:
-    """The last few times of one kind of work. Their median ignores a compile or a stall."""
+    """The last few times of one kind of work. Their median ignores a stall."""
 
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=SAMPLES_KEPT)
@@ -101,7 +104,7 @@ class _Times:
             self._samples.clear()
         self._samples.append(seconds)
         is_known = len(self._samples) >= SAMPLES_NEEDED
-        self._median = statistics.median(self._samples) if is_known else None
+        self._median = statistics.median_low(self._samples) if is_known else None
         self._expiry = now + lifetime
 
     def seconds(self, now: int) -> float | None:
@@ -135,6 +138,7 @@ class DraftLengthPolicy:
     not spend what lone sequences gain, nor stop those from drafting.
     """
 
+    warm_up_runs: int = CPU_WARM_UP_RUNS
     lookup: Acceptance = field(
         default_factory=lambda: Acceptance([(n + 1) / (n + 4) for n in range(LONGEST_STREAK + 1)])
     )
@@ -144,7 +148,8 @@ class DraftLengthPolicy:
     )
     _draft_times: defaultdict[int, _Times] = field(default_factory=lambda: defaultdict(_Times))
     _plain: dict[Load, float] = field(default_factory=dict)  # The last known, however old.
-    _has_run: set[tuple[int, int]] = field(default_factory=set)  # Rows and width; 0 for drafting.
+    # By rows and width. The width of drafting is 0.
+    _runs: Counter[tuple[int, int]] = field(default_factory=Counter)
     _steps: int = 0
     _last_drafted: int = 0
     _first_verified: dict[Load, int] = field(default_factory=dict)  # At which step.
@@ -201,7 +206,8 @@ class DraftLengthPolicy:
     ) -> bool:
         """Whether to have an unused drafter predict a token, only to learn its acceptance."""
         is_due = self.may_start_drafter(load) and self._steps - self._last_drafted >= TRIAL_EVERY
-        if not (is_due or was_right):
+        may_go_on = was_right and self._budgets(load).trial > -MAX_TRIAL_BUDGET
+        if not (is_due or may_go_on):
             return False
         self._last_drafted = self._steps
         hoped = RowForecast(1, (), [GOOD_ACCEPTANCE**count for count in range(1, widest)])
@@ -218,28 +224,34 @@ class DraftLengthPolicy:
             if known := times.seconds(self._steps):
                 self._plain[load] = known
 
-    def record_verify(self, load: Load, width: int, seconds: float, drafting: float) -> None:
-        """Note that a verify step took `seconds`, of which it waited `drafting` for its drafts."""
-        self._first_verified.setdefault(load, self._steps)
-        lifetime = CAUTIOUS_STEPS if self._is_cautious(load) else DRAFTING_LIFETIME
-        if seconds > drafting:
-            self._step_times[load, width].record(seconds - drafting, self._steps, lifetime)
+    def record_verify(
+        self, load: Load, width: int, tokens: int, seconds: float, drafting: float | None
+    ) -> None:
+        """Note a verify step that gave `tokens` tokens in all, and add its gain to the budgets.
 
-    def record_yield(self, load: Load, width: int, tokens: int, seconds: float) -> None:
-        """Add what a verify step gained over plain decoding, or lost, to the budgets."""
+        Of its `seconds` it waited `drafting` for its drafts. That is None for a step that followed
+        another round the ring, and so cannot be timed by itself.
+        """
         self._count_step(load)
-        if (plain := self._plain.get(load)) and self._has_run_before(load.rows, width):
+        self._first_verified.setdefault(load, self._steps)
+        if not self._count_run(load.rows, width):
+            return
+        if plain := self._plain.get(load):
             self._budgets(load).add(max(tokens / load.rows - seconds / plain, -MAX_STEP_LOSS))
+        if drafting is not None and width > 1 and seconds > drafting:
+            lifetime = CAUTIOUS_STEPS if self._is_cautious(load) else DRAFTING_LIFETIME
+            self._step_times[load, width].record(seconds - drafting, self._steps, lifetime)
 
     def record_drafting(self, rows: int, count: int, seconds: float) -> None:
         """Note the drafter's time for `count` tokens of each row."""
         self._last_drafted = self._steps
-        self._draft_times[rows].record(seconds / count, self._steps, DRAFTING_LIFETIME)
+        if self._count_run(rows, 0):
+            self._draft_times[rows].record(seconds / count, self._steps, DRAFTING_LIFETIME)
 
     def record_trial(self, load: Load, seconds: float) -> None:
         """Charge the drafter's time for a trial, or for catching up with unread text."""
         self._last_drafted = self._steps
-        if (plain := self._plain.get(load)) and self._has_run_before(load.rows, 0):
+        if self._count_run(load.rows, 0) and (plain := self._plain.get(load)):
             self._budgets(load).trial -= min(seconds / plain, MAX_TRIAL_LOSS)
 
     def _count_step(self, load: Load) -> None:
@@ -253,11 +265,10 @@ class DraftLengthPolicy:
         since = self._steps - self._first_verified.get(load, self._steps)
         return load.rows > 1 and since < CAUTIOUS_STEPS
 
-    def _has_run_before(self, rows: int, width: int) -> bool:
-        """Work of a new shape may compile kernels, which says nothing of what it costs."""
-        has_run = (rows, width) in self._has_run
-        self._has_run.add((rows, width))
-        return has_run
+    def _count_run(self, rows: int, width: int) -> bool:
+        """Returns whether work of this shape has warmed up."""
+        self._runs[rows, width] += 1
+        return self._runs[rows, width] > self.warm_up_runs
 
     def _timed(self, load: Load) -> dict[int, float]:
         """A step's seconds, for each width that has been timed lately."""

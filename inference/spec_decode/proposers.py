@@ -13,7 +13,7 @@ from inference.core.concurrency import Executor
 from inference.core.failures import as_failure
 from inference.core.request import EngineRequest, Tokens, searchable
 from inference.core.spec import Dtype, PipelineSpec, SpeculativeConfig
-from inference.spec_decode.draft_length import DraftLengthPolicy
+from inference.spec_decode.draft_length import CPU_WARM_UP_RUNS, GPU_WARM_UP_RUNS, DraftLengthPolicy
 
 log = logging.getLogger(__name__)
 
@@ -107,12 +107,15 @@ class Drafting:
     policy: DraftLengthPolicy = field(default_factory=DraftLengthPolicy)
 
     @classmethod
-    def of(cls, spec: PipelineSpec, drafter: Drafter, executor: Executor) -> "Drafting":
+    def of(
+        cls, spec: PipelineSpec, drafter: Drafter, executor: Executor, *, on_cpu: bool
+    ) -> "Drafting":
         config = spec.speculation
         return cls(
             PromptLookupProposer() if config.lookup else None,
             DraftModelProposer(drafter, executor) if config.has_weights else None,
             is_exact=spec.dtype == "float32",
+            policy=DraftLengthPolicy(CPU_WARM_UP_RUNS if on_cpu else GPU_WARM_UP_RUNS),
         )
 
 

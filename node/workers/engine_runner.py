@@ -108,7 +108,7 @@ class EngineRunner:
             self._stage.outbox.put if split else None,
             self._allocator,
             disk_tier,
-            Drafting.of(spec, shard, executor),
+            Drafting.of(spec, shard, executor, on_cpu=on_cpu),
             helper=self.sharing,
         )
         await together(engine.run(), self.sharing.run() if self.sharing else receive_from_ring())

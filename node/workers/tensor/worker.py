@@ -110,7 +110,7 @@ class RankWorker:
             ),
             allocator=RemoteAllocator(self._channel),
             disk_tier=RemoteDiskTier(self._channel, disk, salt_of(spec)) if disk else None,
-            drafting=Drafting.of(spec, broadcasting, self._backend.executor),
+            drafting=Drafting.of(spec, broadcasting, self._backend.executor, on_cpu=on_cpu),
         )
 
     def _serve_engine(self, engine: Engine) -> None:

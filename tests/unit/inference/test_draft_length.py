@@ -1,16 +1,25 @@
 """The policy for draft length, against simulated devices and drafters."""
 
 import random
+from collections import Counter
 
 import pytest
 
-from inference.spec_decode.draft_length import DraftLengthPolicy, Load, RowForecast
+from inference.spec_decode.draft_length import (
+    GPU_WARM_UP_RUNS,
+    DraftLengthPolicy,
+    Load,
+    RowForecast,
+)
 
 
-def speedup(acceptance, token_cost, draft_cost, rows=1, policy=None, tokens=3000):
-    """Tokens for each plain step's time. Costs are shares of that time."""
+def speedup(acceptance, token_cost, draft_cost, rows=1, policy=None, tokens=3000, slow_runs=0):
+    """Tokens for each plain step's time. Costs are shares of that time.
+
+    The first `slow_runs` verify steps of each width take four times as long.
+    """
     policy, draw, load = policy or DraftLengthPolicy(), random.Random(0), Load(rows, rows)
-    made = spent = 0
+    made, spent, runs = 0, 0, Counter()
 
     def accepted(count):
         for depth in range(count):
@@ -24,10 +33,12 @@ def speedup(acceptance, token_cost, draft_cost, rows=1, policy=None, tokens=3000
         if plan := policy.plan(load, [forecast] * rows, min(16, 32 // rows), is_trimmable=True):
             count = plan.width - 1
             got = sum(1 + accepted(count) for _ in range(rows))
-            seconds = 1 + count * (rows * token_cost + draft_cost)
-            policy.record_drafting(rows, count, count * draft_cost)
-            policy.record_verify(load, plan.width, seconds, count * draft_cost)
-            policy.record_yield(load, plan.width, got, seconds)
+            runs[count] += 1
+            slowdown = 4 if runs[count] <= slow_runs else 1
+            seconds = slowdown * (1 + count * (rows * token_cost + draft_cost))
+            drafting = slowdown * count * draft_cost
+            policy.record_drafting(rows, count, drafting)
+            policy.record_verify(load, plan.width, got, seconds, drafting)
         else:
             got, seconds = rows, 1
             policy.record_plain(load, 1)
@@ -63,6 +74,23 @@ def test_a_drafter_that_was_given_up_comes_back_when_it_is_right_again():
     assert speedup(0.8, 0.03, 0.08, policy=policy) > 1.6
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_gpus_slow_first_runs_do_not_rule_drafts_out(rows):
+    policy = DraftLengthPolicy(GPU_WARM_UP_RUNS)
+    speedup(0.75, 0.03, 0.08, rows, policy, tokens=64, slow_runs=5)
+    assert speedup(0.75, 0.03, 0.08, rows, policy, tokens=200) > 1.4
+
+
+def test_trials_end_if_a_drafter_is_always_right_and_never_used():
+    policy, load, trials = DraftLengthPolicy(), Load(1, 1), 0
+    for _ in range(3000):
+        policy.record_plain(load, 1)
+        if policy.should_try_drafter(load, 4, is_trimmable=True, was_right=True):
+            policy.record_trial(load, 0.5)
+            trials += 1
+    assert 0 < trials * 0.5 < 0.02 * 3000
+
+
 def test_lookup_is_preferred_to_a_drafter_that_is_no_better():
     policy, load, likely = DraftLengthPolicy(), Load(1, 1), [0.9, 0.8, 0.7]
 
@@ -88,10 +116,8 @@ def test_a_batch_tries_wide_steps_in_the_end_though_a_narrow_one_did_not_pay():
     for _ in range(400):
         if plan := policy.plan(load, rows, 8, is_trimmable=True):
             widths.append(plan.width)
-            policy.record_verify(load, plan.width, 1.8, 0)  # Any width takes as long.
-            policy.record_yield(
-                load, plan.width, 4 * (1 + sum(rows[0].drafter[: plan.width - 1])), 1.8
-            )
+            tokens = 4 * (1 + sum(rows[0].drafter[: plan.width - 1]))
+            policy.record_verify(load, plan.width, tokens, 1.8, 0)  # Any width takes as long.
         else:
             policy.record_plain(load, 1)
     assert widths[:4] == [2, 2, 2, 4] and len(widths) > 100
