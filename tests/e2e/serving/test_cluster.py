@@ -83,6 +83,7 @@ def test_unloading_leaves_no_lazy_graph_of_random_keys(backend, on_mlx, tiny):
         mx.export_to_dot(graph := io.StringIO(), mx.random.uniform())
         return graph.getvalue().count("RandomBits")
 
+    on_mlx(lambda: mx.random.seed(0))  # Earlier tests' graph is too deep for MLX to export.
     shard = asyncio.run(backend.load(tiny, Shard(0, 4)))
     assert on_mlx(graph_of_next_draw) > 10
     asyncio.run(backend.unload(shard))

@@ -163,7 +163,7 @@ def test_resizing_and_a_read_error(backend, make_model, tmp_path):
             for size in (whole // 2, whole // 16, whole, 0):
                 await backend.executor.run(pool.resize, size)
                 assert pool.use().resident == size
-                assert await ring.reply(request) == expected
+                compare(await ring.reply(request), expected, f"with {size} bytes of experts")
 
             before = pool.use()
             await ring.reply(EngineRequest(tuple(range(16)), 1, SamplingParams(temperature=0)))
@@ -182,7 +182,7 @@ def test_resizing_and_a_read_error(backend, make_model, tmp_path):
                 await ring.reply(request)
             file.write_bytes(data)
             os.utime(file, ns=(modified, modified))
-            assert await ring.reply(request) == expected
+            compare(await ring.reply(request), expected, "once the file is back")
         await offloading.close()
 
     asyncio.run(scenario())
