@@ -6,7 +6,7 @@ import time
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inference.core.concurrency import within
 from inference.core.failures import lease_refused
@@ -41,6 +41,20 @@ class LoadedModel:
     @property
     def is_evictable(self) -> bool:
         return self.is_extra or (self.idle_since is not None and not self.pinned)
+
+
+def with_use_of_extras(loaded_models: Sequence[LoadedModel]) -> list[LoadedModel]:
+    """The same, but a model's first replica is idle only since all of its replicas have been.
+
+    Otherwise it could be evicted together with the extra one whose replies must move to it.
+    """
+
+    def as_used(loaded: LoadedModel) -> LoadedModel:
+        ready = (e for e in loaded_models if e.is_extra and e.ready_since and not e.is_draining)
+        times = [loaded.idle_since, *(e.idle_since for e in ready if e.model == loaded.model)]
+        return replace(loaded, idle_since=None if None in times else max(t or 0 for t in times))
+
+    return [loaded if loaded.is_extra else as_used(loaded) for loaded in loaded_models]
 
 
 def turn_seconds(load_seconds: float) -> float:

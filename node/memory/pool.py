@@ -24,6 +24,7 @@ from node.memory.eviction import (
     choose_victims,
     evictable,
     longest_context,
+    with_use_of_extras,
 )
 from node.memory.expert_pools import ExpertPools
 from node.settings.sync import Settings
@@ -54,7 +55,7 @@ class MemoryPool:
             for lease in node.leases:
                 if not lease.is_retained:
                     sizes.setdefault(lease.pipeline, {})[node.id] = lease.size
-        return [
+        loaded = [
             LoadedModel(
                 placement.spec.id,
                 placement.spec.model,
@@ -68,6 +69,7 @@ class MemoryPool:
             for placement in self.view.placements()
             if placement.spec.model != excluding
         ]
+        return with_use_of_extras(loaded)
 
     def queued_loads(self) -> list[QueuedLoad]:
         """The loads that wait for memory, on all nodes."""

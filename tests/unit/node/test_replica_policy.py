@@ -10,7 +10,7 @@ from inference.core.request import EngineRequest
 from inference.core.spec import Device, PipelineSpec, StageSpec
 from node.cluster.load import ActiveRequests, PipelineLoad, PromptDigest, RecentPrompts
 from node.cluster.messages import NodeState, Phase, PipelineStatus
-from node.memory.eviction import LoadedModel, choose_victims
+from node.memory.eviction import LoadedModel, choose_victims, with_use_of_extras
 from node.placement.policy.routing import Replica, choose_replica
 from node.placement.policy.scaling import ReplicaUse, nodes_for_replica, surplus, would_be_used
 
@@ -111,3 +111,12 @@ def test_even_a_busy_extra_replica_is_evicted_before_an_idle_model():
     idle = LoadedModel("1", "x", {"a": 9}, idle_since=0)
     extra = LoadedModel("2", "y", {"a": 9}, idle_since=None, is_extra=True)
     assert choose_victims({"a": 0}, [idle, extra], lambda free: free["a"] >= 9) == [extra]
+
+
+@pytest.mark.parametrize(("extra_idle_since", "evicted"), [(None, None), (30, ["y", "z", "y"])])
+def test_a_model_is_idle_only_since_its_extra_replicas_are(extra_idle_since, evicted):
+    first = LoadedModel("1", "y", {"a": 9}, idle_since=10, ready_since=1)
+    extra = LoadedModel("2", "y", {"a": 9}, extra_idle_since, ready_since=2, is_extra=True)
+    loaded = with_use_of_extras([first, extra, LoadedModel("3", "z", {"a": 9}, idle_since=20)])
+    victims = choose_victims({"a": 0}, loaded, lambda free: free["a"] >= 27)
+    assert (victims and [victim.model for victim in victims]) == evicted
