@@ -270,13 +270,11 @@ class Engine:
             await self._record(deferred.returned, deferred.reading)
 
     async def _record(self, returned: _ReturnedStep, reading: Awaitable[StepResult]) -> None:
-        """Hand a step's tokens to its sequences, or fail them all if it failed on any stage."""
+        """Hand a step's tokens to its sequences, unless it failed on any stage."""
         await self._record_deferred()
         result = await reading
         if isinstance(result, Failure):
-            for sequence in returned.sequences:
-                self._finish(sequence, result)
-            self._prefix_cache.on_step_failed(returned.step, returned.sequences)
+            self._on_step_failed(returned, result)
             result = [[] for _ in returned.sequences]
         before = self._stats.tokens
         for sequence, row, tokens in zip(
@@ -288,6 +286,15 @@ class Engine:
                 self._append_tokens(sequence, returned.step.kind, tuple(tokens))
         count = self._stats.tokens - before
         await self._speculation.on_step_recorded(returned.step, returned.sequences, count)
+
+    def _on_step_failed(self, returned: _ReturnedStep, failure: Failure) -> None:
+        """Fail a step's sequences. If a cached prefix may be the cause, replay each once first."""
+        suspects_prefix = self._prefix_cache.on_step_failed(returned.step, returned.sequences)
+        for sequence in returned.sequences:
+            if suspects_prefix and not (sequence.is_resumed or sequence.is_finished):
+                self._preempt(sequence, is_kv_valid=False)
+            else:
+                self._finish(sequence, failure)
 
     async def _take_returned(self) -> _ReturnedStep | None:
         """Record the oldest step that is back, or return it if its tokens can be read later."""
@@ -352,9 +359,9 @@ class Engine:
         progress = PrefillProgress(total, cached, computed, done / whole)
         sequence.outputs.put(EngineOutput(prefill=progress))
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence, *, is_kv_valid: bool = True) -> None:
         """Free a sequence's KV, and queue its replay. The prefix cache may spare most of that."""
-        self._finish(sequence)
+        self._release(sequence, is_kv_valid=is_kv_valid)
         self._scheduler.requeue(sequence.resume(next(self._ids), _now()))
 
     def _finish(self, sequence: Sequence, failure: Failure | None = None) -> None:
@@ -363,7 +370,10 @@ class Engine:
             return
         if failure:
             sequence.outputs.close(failure)
-        is_kv_valid = self._speculation.on_finish(sequence, is_kv_valid=not failure)
+        self._release(sequence, is_kv_valid=not failure)
+
+    def _release(self, sequence: Sequence, *, is_kv_valid: bool) -> None:
+        is_kv_valid = self._speculation.on_finish(sequence, is_kv_valid=is_kv_valid)
         self._prefix_cache.on_finish(sequence, is_kv_valid=is_kv_valid)
         self._scheduler.finish(sequence)
         self._memory.notify()

@@ -171,11 +171,11 @@ class PrefixCacheManager:
         self._sequences_changed.set()
         self._progressed.notify_all()
 
-    def on_step_failed(self, step: Step, sequences: list[Sequence]) -> None:
+    def on_step_failed(self, step: Step, sequences: list[Sequence]) -> bool:
         """Evict the blocks that some stage may lack, now that `step` has failed.
 
         Those are the ones that its sequences saved. If it was a sequence's first step, the blocks
-        that it loaded may be the cause.
+        that it loaded may be the cause. Return whether there were any of those.
         """
         loaded = [
             block.id
@@ -184,6 +184,7 @@ class PrefixCacheManager:
             for block in self._index.match(self._key(sequence, row.start)).blocks
         ]
         self._queue(*self._index.discard({sequence.id for sequence in sequences}, set(loaded)))
+        return bool(loaded)
 
     async def shrink(self, fraction: float, *, offload: bool) -> None:
         """Give up that fraction of the lease, and return once every stage has freed it."""

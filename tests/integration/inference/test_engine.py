@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import pytest
 
 from inference.core.failures import Failure, FailureKind, out_of_memory
+from inference.core.footprint import PrefillCosts
 from inference.core.outputs import FinishReason, OutputToken
 from inference.core.request import EngineRequest
-from inference.core.step import StepKind
+from inference.core.step import LoadBlocks, StepKind
 from inference.engine.head import Engine
 from inference.scheduler.batching import demand_of
 from inference.scheduler.memory import MAX_WAIT_SECONDS, Shortage
@@ -54,6 +55,25 @@ class FailingShard(ToyShard):
         tokens = super().read(step)
         fails = step.kind is StepKind.PREFILL and any(FAILING_TOKEN in r.tokens for r in step.rows)
         return Failure(FailureKind.INTERNAL, "The step failed.") if fails else tokens
+
+
+class LosingShard(ToyShard):
+    """Fails the first step of the first sequence that begins with a cached prefix."""
+
+    prefill_costs = PrefillCosts(64, supports_batching=True)
+
+    def __init__(self):
+        super().__init__()
+        self.loaded = []
+
+    def begin(self, step, requests):
+        self.loaded += [each.sequence for each in step.operations if isinstance(each, LoadBlocks)]
+        return super().begin(step, requests)
+
+    def read(self, step):
+        tokens = super().read(step)
+        fails = any(row.sequence in self.loaded[:1] for row in step.rows)
+        return Failure(FailureKind.INTERNAL, "A block is missing.") if fails else tokens
 
 
 class RecordingShard(ToyShard):
@@ -236,6 +256,19 @@ def test_a_failed_step_leaves_other_prompts_in_the_prefix_cache():
             return [output.cached async for output in engine.generate(good)]
 
     assert sum(simulate(scenario())) == 99
+
+
+def test_a_prefix_that_fails_to_load_costs_no_reply_in_its_batch(preemptions):
+    first = request_of(random.Random(0), 20, 4)
+    requests = [replace(first, prompt=(*first.prompt, *[token] * 9)) for token in (7, 8)]
+
+    async def scenario():
+        async with running(Allocator(10**6, prefix_bytes=2**40), LosingShard()) as engine:
+            await reply(engine, first)
+            return await asyncio.gather(*(reply(engine, request) for request in requests))
+
+    assert simulate(scenario()) == [reply_to(request.prompt, 4) for request in requests]
+    assert len(preemptions) == 2
 
 
 @pytest.mark.parametrize("others", [0, 1], ids=["alone", "in a batch"])
