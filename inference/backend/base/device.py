@@ -94,12 +94,15 @@ def memory_use() -> MemoryUse:
     return MemoryUse(mx.get_active_memory(), mx.get_peak_memory())
 
 
+def forget_random_draws() -> None:
+    """Frees the global key's lazy graph, which grows with each weight that a constructor draws."""
+    mx.random.seed(secrets.randbits(63))
+
+
 def release_memory() -> None:
     """Returns the memory of closed models to the system."""
     gc.collect()  # A model with hooked layers is a reference cycle.
-    # Reseeding frees the global key's lazy graph, which grows with each random weight that a
-    # model's constructor draws.
-    mx.random.seed(secrets.randbits(63))
+    forget_random_draws()
     mx.synchronize()
     mx.clear_cache()
     if platform.libc_ver()[0] == "glibc":  # glibc keeps freed pages until it is trimmed.

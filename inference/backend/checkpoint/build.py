@@ -15,6 +15,7 @@ from typing import Any
 
 from mlx_lm.utils import load_config, load_model
 
+from inference.backend.base.device import forget_random_draws
 from inference.backend.base.folders import cast, has_vision, read_json
 from inference.backend.compat.corrected_models import has_corrected_class, model_classes
 from inference.backend.compat.families import is_in_mlx_lm, is_in_mlx_vlm
@@ -76,6 +77,7 @@ def build_model(
 
     With `as_text`, a vision model is built to take only text.
     """
+    forget_random_draws()  # Those of models that were only profiled.
     config = load_config(path)
     if config.get("model_file") and not trust_remote_code:
         raise ValueError("it brings code of its own, which runs only with --trust-remote-code")

@@ -78,12 +78,16 @@ def test_a_shard_reuses_the_weights_that_are_in_memory(backend, on_mlx, tiny):
     on_mlx(resident.close)
 
 
-def test_unloading_leaves_no_lazy_graph_of_random_keys(backend, on_mlx, tiny):
+def test_profiling_and_unloading_leave_no_growing_graph_of_random_keys(backend, on_mlx, tiny):
     def graph_of_next_draw():
         mx.export_to_dot(graph := io.StringIO(), mx.random.uniform())
         return graph.getvalue().count("RandomBits")
 
-    on_mlx(lambda: mx.random.seed(0))  # Earlier tests' graph is too deep for MLX to export.
+    def draws_after_profile():
+        profile_model(tiny, None)
+        return graph_of_next_draw()
+
+    assert on_mlx(draws_after_profile) == on_mlx(draws_after_profile)
     shard = asyncio.run(backend.load(tiny, Shard(0, 4)))
     assert on_mlx(graph_of_next_draw) > 10
     asyncio.run(backend.unload(shard))
