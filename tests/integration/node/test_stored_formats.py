@@ -13,6 +13,7 @@ from inference.prefix_cache.index import BlockHasher, key_of
 from inference.scheduler.scheduler import SchedulerConfig
 from node.base.config import Config
 from node.base.home import RunningNode, running_nodes
+from node.base.named_keys import hash_of, read_records
 from node.cluster.keys import Keyring
 from node.models.storage.store import WeightStore
 from node.settings.ledger import DELETED, settings_of
@@ -34,6 +35,17 @@ def test_the_key_gives_the_same_cluster_and_api_key(home, given):
     assert keyring.key == "5a33e83044da0e1e250b50b436d45248998509a390a314a8"
     assert keyring.identity.fingerprint == "d72c74f82f7f30dc"
     assert keyring.api_key == "rl-0779309f02f0691b7091a57c5693a930c64c9814"
+
+
+def test_named_keys_keep_their_hashes_rights_and_revocations():
+    keys = read_records(FIXTURE.parents[1] / "api_keys_v1")
+    assert [(key.name, key.id, key.admin, key.revoked) for key in keys] == [
+        ("gone", "32e17b0ecc7c8846", False, True),
+        ("agent", "a14232463caa71f3", False, False),
+        ("laptop", "c4dea7c76809ca97", True, False),
+    ]
+    agent = "ringlet-933bdb4bb7e03638308ecd62863c8447aa24fdcbd440d534133749a2449b44bc"
+    assert keys[1].sha256 == hash_of(agent)
 
 
 def test_the_settings_keep_their_values_times_and_deletions(home):
