@@ -288,11 +288,12 @@ class Engine:
         await self._speculation.on_step_recorded(returned.step, returned.sequences, count)
 
     def _on_step_failed(self, returned: _ReturnedStep, failure: Failure) -> None:
-        """Fail a step's sequences. If a cached prefix may be the cause, replay each once first."""
+        """Fail a step's sequences. If a cached prefix may be the cause, replay them without one."""
         suspects_prefix = self._prefix_cache.on_step_failed(returned.step, returned.sequences)
         for sequence in returned.sequences:
-            if suspects_prefix and not (sequence.is_resumed or sequence.is_finished):
+            if suspects_prefix and not sequence.is_finished:
                 self._preempt(sequence, is_kv_valid=False)
+                sequence.latest.may_load_prefix = False
             else:
                 self._finish(sequence, failure)
 

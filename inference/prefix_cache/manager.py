@@ -105,7 +105,7 @@ class PrefixCacheManager:
         if not self._costs.is_trimmable:  # Now, so that the lease counts these snapshots.
             sequence.snapshot_points |= set(self._snapshot_points(sequence, 0, 0))
         await self._fit_lease()
-        if not sequence.request.score_prompt:  # Scoring needs the logits of every position.
+        if sequence.may_load_prefix:
             await self._wait_for_shared_prefix(sequence, key)
             cached = await self._longest_match(sequence, key)
             match, tips = await self._with_help(sequence, key, cached)
@@ -177,14 +177,11 @@ class PrefixCacheManager:
         Those are the ones that its sequences saved. If it was a sequence's first step, the blocks
         that it loaded may be the cause. Return whether there were any of those.
         """
-        loaded = [
-            block.id
-            for row, sequence in zip(step.rows, sequences, strict=True)
-            if 0 < row.start == sequence.num_cached
-            for block in self._index.match(self._key(sequence, row.start)).blocks
-        ]
-        self._queue(*self._index.discard({sequence.id for sequence in sequences}, set(loaded)))
-        return bool(loaded)
+        rows = zip(step.rows, sequences, strict=True)
+        keys = [self._key(s, row.start) for row, s in rows if 0 < row.start == s.num_cached]
+        loaded = {block.id for key in keys for block in self._index.match(key).blocks}
+        self._queue(*self._index.discard({sequence.id for sequence in sequences}, loaded))
+        return bool(keys)
 
     async def shrink(self, fraction: float, *, offload: bool) -> None:
         """Give up that fraction of the lease, and return once every stage has freed it."""

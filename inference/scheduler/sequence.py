@@ -39,6 +39,7 @@ class Sequence:
     ) -> None:
         self.id, self.request, self.queued_at = sequence_id, request, queued_at
         self.is_resumed = False  # Whether it goes on from a sequence that was preempted.
+        self.may_load_prefix = not request.score_prompt  # Scoring needs every position's logits.
         self.successor: Sequence | None = None  # The sequence that goes on from this one.
         self.status = SequenceStatus.WAITING
         self.outputs = Mailbox[EngineOutput]()

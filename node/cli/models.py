@@ -147,11 +147,13 @@ def load(
         if why := placement.get("why"):
             echo(why)
     if len(copies) < wanted:
-        echo(
-            f"It has {len(copies)} of the {wanted} replicas asked for. Each needs nodes of its own "
-            "with free memory, and the rest are added when there is room.",
-            err=True,
+        why_not = (
+            "A model that keeps experts on disk has only one."
+            if "offload" in placement
+            else "Each needs nodes of its own with free memory, and the rest are added when there "
+            "is room."
         )
+        echo(f"It has {len(copies)} of the {wanted} replicas asked for. {why_not}", err=True)
     if (count := len(placement["stages"])) < (min_nodes or 1):
         advice = f"to split it anew, run `node unload {placement['model']}` first"
         echo(

@@ -96,7 +96,7 @@ def _show(report: dict[str, Any]) -> None:
         if layout := report.get("with_offload"):
             echo(
                 f"With `node load --offload` it would run with {layout['resident_share']:.0%} of "
-                f"its experts in memory, at roughly {layout['tokens_per_second']:.1f} tokens/s."
+                f"its experts in memory, for at most {layout['tokens_per_second']:.1f} tokens/s."
             )
     else:
         held = (

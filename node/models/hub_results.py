@@ -1,5 +1,7 @@
 """Searching the Hub: which repos to show, and the files needed to plan each. Calls block."""
 
+import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -38,8 +40,9 @@ def find_repos(words: Sequence[str], tag: str) -> list[FoundRepo]:
 
 def cannot_search(why: str, *, may_be_offline: bool = True) -> Failure:
     cause = ", so this node may be offline" if may_be_offline else ""
+    brief = textwrap.shorten(re.sub(r"\?\S+=[^\s:]*", "", why), 200)  # Without a URL's query.
     message = (
-        f"Hugging Face cannot be searched{cause}: {' '.join(why.split())[:200].rstrip('.')}. "
+        f"Hugging Face cannot be searched{cause}: {brief.rstrip('.')}. "
         "`node models` lists the models that the cluster has."
     )
     return Failure(FailureKind.HUB_UNAVAILABLE, message)

@@ -169,7 +169,7 @@ async def unload(request: web.Request) -> web.Response:
 async def _offload_setting(
     services: Services, model: str, offload: bool | None
 ) -> AsyncIterator[None]:
-    """Store the setting, so that the model also moves with it. A load that fails undoes that."""
+    """Store the setting, so that the model also moves with it. A failed load leaves it off."""
     if offload is None or offload == services.pool.may_offload(model):
         yield
         return
@@ -177,7 +177,7 @@ async def _offload_setting(
     try:
         yield
     except Failure:
-        await services.settings.set(model, offload=not offload or None)
+        await services.settings.set(model, offload=None)
         raise
 
 

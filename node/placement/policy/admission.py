@@ -210,7 +210,7 @@ def _offer_offload(problem: PlacementProblem) -> str:
         return ""
     return (
         f" Or keep some experts on disk, with `node load --offload` or the model's `offload` "
-        f"setting: {plan.resident_share:.0%} of them would be in memory, for roughly "
+        f"setting: {plan.resident_share:.0%} of them would be in memory, for at most "
         f"{1 / plan.seconds:.1f} tokens/s."
     )
 

@@ -125,6 +125,30 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(backend, make_model, tmp_
         assert reused == expected
 
 
+@pytest.mark.parametrize("is_on_disk", [False, True], ids=["in memory", "on disk"])
+def test_requests_whose_prefix_fails_to_load_are_computed_again(
+    backend, tiny, tmp_path, monkeypatch, is_on_disk
+):
+    shared, disk, failures = tokens(random.Random(0), 37), DiskCache(tmp_path, 10**9), []
+    requests = [EngineRequest((*shared, *[token] * 3), 2, GREEDY) for token in (7, 8)]
+
+    def fail(pool, operation, layer_caches):
+        failures.append(operation)
+        raise KeyError("a block is missing")
+
+    async def ask():
+        async with ring_of(backend, tiny, disk=disk) as ring:
+            expected = [await ring.reply(request) for request in requests]
+            await ring.engine.shrink_prefix_cache(is_on_disk)
+            disk.writer.submit(int).result()
+            monkeypatch.setattr(block_pool.BlockPool, "load", fail)
+            return await asyncio.gather(*map(ring.reply, requests)), expected
+
+    for reply, expected in zip(*asyncio.run(ask()), strict=True):
+        compare(reply, expected, "after a failed load")
+    assert failures
+
+
 def test_plain_caches_hold_whole_steps_after_a_prefix_hit_and_after_leaving_a_batch(on_mlx):
     caches = SequenceCaches(lambda: [KVCache()])
 

@@ -57,7 +57,7 @@ def test_it_offloads_only_what_does_not_fit():
 
 
 def test_the_refusal_and_the_report_offer_it():
-    with pytest.raises(Failure, match=r"--offload.* 46% .* roughly \d+\.\d tokens/s") as refusal:
+    with pytest.raises(Failure, match=r"--offload.* 46% .* at most \d+\.\d tokens/s") as refusal:
         choose_placement(problem(macs(24), may_offload=False))
     assert refusal.value.kind is FailureKind.INSUFFICIENT_MEMORY
     arguments = MODEL, PlacementSearch(macs(24), {}), {"n0": 24 * GB}, 2**16
