@@ -21,3 +21,4 @@ def test_a_change_is_refused_if_the_settings_are_not_those_that_were_read(pair):
 def test_a_search_says_that_the_node_is_offline(pair, tmp_path):
     result = command("search", "qwen", "--url", pair[0].url, home=tmp_path)
     assert result.exit_code == 1 and "this node may be offline" in result.stderr
+    assert "expand=" not in result.stderr

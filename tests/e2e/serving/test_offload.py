@@ -54,3 +54,9 @@ def test_it_runs_when_asked_to_and_survives_a_node(nodes, make_model, on_mlx, tm
     second.process.kill()
     assert complete(first, "moe") == text
     assert offload(first)["resident_share"] < share / 1.5
+    two = command("load", "moe", "--replicas", 2, *port, home=home_of(first))
+    assert "has only one" in two.stderr
+
+    first.ask("/v1/cluster/unload", {"model": "moe"})
+    assert send(first, "/v1/cluster/load", {"model": "moe", "offload": False})[0] >= 500
+    assert not first.ask("/v1/settings")["models"].get("moe", {}).get("offload")
