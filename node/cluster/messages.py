@@ -145,6 +145,9 @@ class PlaceModel:
     is_explicit_load: bool = False  # Try even if the last load failed.
     mode: Mode | None = None
     prompt: Annotated[int, Field(ge=0)] = 0  # Tokens that the pipeline must have room for.
+    # Otherwise a model may load without room for the prompt while busy models hold that memory, so
+    # that shorter prompts need not wait. It then has to move.
+    insists_on_prompt: bool = False
 
     @property
     def required_mode(self) -> Mode | None:

@@ -197,7 +197,7 @@ class Placer:
         def place() -> Coroutine[Any, Any, PipelineSpec]:
             nonlocal own_attempts
             own_attempts += 1
-            return self._place_in_turn(request)
+            return self._place_in_turn(replace(request, insists_on_prompt=own_attempts > 1))
 
         async def until_satisfied() -> PipelineSpec:
             while True:
@@ -275,7 +275,8 @@ class Placer:
         if existing:
             request = replace(request, min_nodes=request.min_nodes or existing.min_nodes)
             request = replace(request, mode=request.mode or existing.asked_mode)
-        proposal = await self._starter.propose(request, info, unable, is_a_move=bool(existing))
+            request = replace(request, insists_on_prompt=True)
+        proposal = await self._starter.propose(request, info, unable)
         old = self._view.serving(request.model)
         self._require_a_caller(request.model)
         # The old pipeline ends only after planning, so that a refusal leaves it loaded.
@@ -352,7 +353,12 @@ class Placer:
         view = self._view
         await view.membership.refresh()
         if serving := view.serving(model):
-            await self._rpc.call(serving.spec.head, messages.AWAIT_READY, serving.spec.id)
+            try:
+                await self._rpc.call(serving.spec.head, messages.AWAIT_READY, serving.spec.id)
+            except Failure as failure:
+                if failure.node and not failure.kind.is_retryable:  # Other nodes may do better.
+                    raise pipeline_gone() from failure
+                raise
             return serving.spec
         if view.placements(model):  # A pipeline on its way out must first give its memory back.
             message = f"{model!r} is being unloaded, once its running requests have ended."

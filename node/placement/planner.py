@@ -86,7 +86,6 @@ class Planner:
         request: PlaceModel,
         info: ModelInfo,
         *,
-        is_a_move: bool = False,
         excluding: Collection[str] = (),
         restrict: Callable[[ClusterMemory], ClusterMemory] = lambda memory: memory,
     ) -> Proposal:
@@ -94,13 +93,12 @@ class Planner:
 
         That is a MustWait if it will fit once busy models have drained.
 
-        `is_a_move` says that the model is loaded already. A move is refused unless it makes room
-        for the prompt now, whereas a first load may wait for busy models to go idle. The nodes in
-        `excluding` get no stage, and `restrict` narrows the memory that may be used or freed.
+        The nodes in `excluding` get no stage, and `restrict` narrows the memory that may be used or
+        freed.
 
         A draft head that nobody named is left out if it would take another node, or evict a model.
         """
-        plan = partial(self._propose, request, is_a_move, excluding, restrict)
+        plan = partial(self._propose, request, excluding, restrict)
         lean = await plan(info.without_head or info)
         if info.without_head:
             with suppress(Failure):
@@ -112,7 +110,6 @@ class Planner:
     async def _propose(
         self,
         request: PlaceModel,
-        is_a_move: bool,
         excluding: Collection[str],
         restrict: Callable[[ClusterMemory], ClusterMemory],
         info: ModelInfo,
@@ -135,7 +132,6 @@ class Planner:
             groups=groups,
             min_nodes=self._min_nodes(request),
             context=context,
-            is_a_move=is_a_move,
             may_offload=self._pool.may_offload(model),
         )
         try:

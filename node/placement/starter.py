@@ -32,18 +32,13 @@ class PipelineStarter:
         self._pool, self._planner, self._queue = pool, planner, queue
 
     async def propose(
-        self,
-        request: PlaceModel,
-        info: ModelInfo,
-        unable: dict[str, Failure],
-        *,
-        is_a_move: bool = False,
+        self, request: PlaceModel, info: ModelInfo, unable: dict[str, Failure]
     ) -> Proposal:
         """Plan without the nodes that are `unable`. If they are needed, raise the first's error.
 
         Other models first drop any draft heads that are in the way.
         """
-        plan = partial(self._planner.propose, request, is_a_move=is_a_move, excluding=unable)
+        plan = partial(self._planner.propose, request, excluding=unable)
         lean = info.without_head or info
         await drop_heads_for(self._pool, request.model, lambda change: plan(lean, restrict=change))
         try:
@@ -84,7 +79,7 @@ class PipelineStarter:
                     log.warning("Planning %r without a node: %s", spec.model, failure)
                 else:
                     raise
-            request = replace(request, mode="pipeline")
+            request = replace(request, mode="pipeline", insists_on_prompt=False)
             proposal = await self.propose(request, info, unable)
             require_a_caller()
 

@@ -106,21 +106,24 @@ class StageManager:
 
     async def _reserve(self, request: Reserve) -> None:
         """Grant a new stage its lease. It takes over retained weights of the same files."""
-        spec, resident = request.spec, ResidentWeights()
+        spec = request.spec
+        resident = empty = ResidentWeights()
         if not self.view.own.takes_work or self.view.own.id not in spec.nodes:
             raise self.view.lost(self.view.own.id)
         if spec.group and not self.view.own.allows_tensor:
             raise lease_refused(f"{self.view.own.name!r} does not allow tensor mode.")
-        for old in [stage for stage in self._held.values() if stage.spec.model == spec.model]:
-            if old.life.reason and (old.spec.is_prefill_only or not spec.is_prefill_only):
-                await old.release(keep_weights=True)
-                same = (old.spec.fingerprint, old.spec.dtype) == (spec.fingerprint, spec.dtype)
-                # Weights that the stage does not need are held until it loads, maybe for minutes.
-                fits = old.weights <= request.size
-                if same and fits and not (spec.group or spec.is_prefill_only):
-                    resident, old.resident = old.resident, resident
-                await old.release(keep_weights=False)
-        await self._grant(request)
+        try:
+            for old in [stage for stage in self._held.values() if stage.spec.model == spec.model]:
+                if old.life.reason and (old.spec.is_prefill_only or not spec.is_prefill_only):
+                    await old.release(keep_weights=True)
+                    if _may_take_weights(request, old):
+                        resident, old.resident = old.resident, resident
+                    await old.release(keep_weights=False)
+            await self._grant(request)
+        except BaseException:
+            if resident is not empty:  # No lease covers these weights any more.
+                await self.backend.unload(resident)
+            raise
         lender = spec.stages[spec.nodes.index(self.view.own.id)].lender
         if lender and (lender not in self._held or self._held[lender].life.reason):
             self._ledger.release(spec.id)
@@ -167,6 +170,14 @@ class StageManager:
     async def _release(self, request: Release) -> None:
         if stage := self._held.get(request.pipeline):
             await stage.release(keep_weights=request.keep_weights)
+
+
+def _may_take_weights(request: Reserve, old: HeldStage) -> bool:
+    spec = request.spec
+    same = (old.spec.fingerprint, old.spec.dtype) == (spec.fingerprint, spec.dtype)
+    # Weights that the stage does not need are held until it loads, maybe for minutes.
+    fits = old.weights <= request.size
+    return same and fits and not (spec.group or spec.is_prefill_only)
 
 
 async def release_everywhere(

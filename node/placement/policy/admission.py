@@ -43,7 +43,6 @@ class PlacementProblem:
     groups: TensorGroupOptions | None  # None if the model cannot run in tensor mode.
     min_nodes: int
     context: int  # The tokens that cuts should leave room for.
-    is_a_move: bool  # The model is loaded already, and this placement would replace that one.
     may_offload: bool = False  # Its experts may stay on disk, if it does not fit otherwise.
 
 
@@ -108,7 +107,7 @@ def _admit_offloaded(problem: PlacementProblem) -> Admission:
         raise _does_not_fit(problem, fits_if_empty=bool(plan(memory.budgets)))
     victims = choose_victims(memory.free, memory.loaded_models, partial(_holds, found))
     if victims is None:
-        is_for_prompt = problem.is_a_move and prompt
+        is_for_prompt = problem.request.insists_on_prompt and prompt
         raise (
             _memory_is_busy(prompt) if is_for_prompt else _does_not_fit(problem, fits_if_empty=True)
         )
@@ -141,9 +140,9 @@ def _admit_pipeline(problem: PlacementProblem) -> Admission:
     try:
         return _admit(problem, partial(plan, prompt=prompt))
     except Failure as failure:
-        if problem.is_a_move:
+        if problem.request.insists_on_prompt:
             raise _memory_is_busy(prompt) from failure
-    return usual  # A first load goes ahead: room for the prompt may come as busy models go idle.
+    return usual
 
 
 def _admit(problem: PlacementProblem, plan: PlanWithin) -> Admission:

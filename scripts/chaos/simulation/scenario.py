@@ -92,10 +92,16 @@ class Scenario:
             self._send()
             await asyncio.sleep(rng.choice(PAUSES[:5]))
         await self._check_answers()
-        ready = (p for n in world.nodes.values() for p in n.view.own.placements)
-        loaded = {p.spec.model for p in ready if p.phase == "ready"}
+        placements = [p for n in world.nodes.values() for p in n.view.own.placements]
+        loaded = {p.spec.model for p in placements if p.phase == "ready"}
         loaded |= {last.model for last in self.requests[-1:] if not last.failure}
-        await self._eventually(IDLE_SECONDS, lambda: oracle.check_settled(world, loaded))
+        moving = {p.spec.model for p in placements} - loaded  # These may stay or go.
+
+        def check_settled() -> None:
+            now = {p.spec.model for n in world.nodes.values() for p in n.view.own.placements}
+            oracle.check_settled(world, loaded | (moving & now))
+
+        await self._eventually(IDLE_SECONDS, check_settled)
         for model in self._models:
             unload = world.nodes[rng.choice(self.injector.members)].placer.unload(model)
             assert await within(ANSWER_SECONDS, unload), f"Unloading {model!r} hangs."

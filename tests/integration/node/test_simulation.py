@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from inference.core.failures import Failure
 from node.base.tasks import SingleFlight
+from node.cluster import messages
 from scripts.chaos.seeds import outcomes
 from scripts.chaos.simulation.fakes import MB, reply_to
 from scripts.chaos.simulation.injector import GPU_TIMEOUT
@@ -65,6 +67,52 @@ def test_a_node_serves_alone_as_soon_as_its_placer_cannot_call_it(model):
         return await large.generate(model, (1,), 3)
 
     assert simulate(scenario) == reply_to((1,), 3)
+
+
+def test_retained_weights_are_freed_if_the_lease_that_took_them_over_is_refused():
+    async def scenario(world):
+        ingress, reply = await start_reply(world, 2)
+        spec = ingress.view.placements()[0].spec
+        world.crash(spec.head)
+        node = world.nodes[spec.nodes[1]]
+        await asyncio.sleep(3)
+        assert [lease.is_retained for lease in node.view.own.leases] == [True]
+        too_large = messages.Reserve(replace(spec, id="next"), 2 * BUDGET)
+        with pytest.raises(Failure, match="has not got"):
+            await ingress.rpc.call(node.own.id, messages.RESERVE, too_large)
+        await asyncio.gather(reply, return_exceptions=True)
+        return node.backend.held
+
+    assert not simulate(scenario)
+
+
+def test_models_that_each_need_both_nodes_for_a_prompt_take_turns():
+    """Each fits one node without its prompt, and there the next model would evict it."""
+    requests = [*((m, (1,)) for m in "xy"), *((m, (1,) * 2500) for m in "yzx")]
+
+    async def scenario(world):
+        node, _ = world.start(680 * MB), world.start(680 * MB)
+        await asyncio.sleep(1)
+        return await asyncio.gather(*(node.generate(*request, 10) for request in requests))
+
+    assert simulate(scenario) == [reply_to(prompt, 10) for _, prompt in requests]
+
+
+def test_a_request_outlives_a_failing_load_that_another_node_began():
+    async def scenario(world):
+        nodes = [world.start(2 * BUDGET) for _ in range(2)]
+        await asyncio.sleep(1)
+        placer, other = sorted(nodes, key=lambda node: not node.placer.is_placer_of("x"))
+        spec = await placer.placer.pipeline("x")
+        await placer.placer.unload("x")
+        world.nodes[spec.head].backend.step_error = GPU_TIMEOUT
+        load = asyncio.create_task(
+            other.rpc.call(other.own.id, messages.PLACE, messages.PlaceModel("x"))
+        )
+        await placer.view.until(lambda: placer.view.serving("x"))
+        return await placer.generate("x", (1,), 3), await load
+
+    assert simulate(scenario)[0] == reply_to((1,), 3)
 
 
 async def start_reply(world, count):

@@ -41,7 +41,7 @@ def problem(nodes, *, may_offload=True, prompt=0, others=()):
     free = {n: size - sum(m.sizes.get(n, 0) for m in others) for n, size in budgets.items()}
     memory, request = ClusterMemory(free, budgets, budgets, others), PlaceModel("m", prompt=prompt)
     search = PlacementSearch(nodes, {})
-    return PlacementProblem(request, MODEL, search, memory, None, 1, 2**17, False, may_offload)
+    return PlacementProblem(request, MODEL, search, memory, None, 1, 2**17, may_offload)
 
 
 def shares(found):
