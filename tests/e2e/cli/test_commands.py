@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
@@ -118,9 +119,9 @@ def terminal(arguments):
 
 def test_a_conversation_on_a_terminal_keeps_its_history(two_nodes, home):
     def prompt_tokens():
-        """The prompt lengths logged for 7-token replies, which no other test asks for."""
-        lines = (line for line in two_nodes[0].log.splitlines() if " tokens in, 7 out" in line)
-        return [int(line.split(" tokens in")[0].split()[-1]) for line in lines]
+        """The prompt lengths logged for 7-token chats, which no other test asks for."""
+        found = re.findall(r"/chat/completions'.* (\d+) tokens in, 7 out", two_nodes[0].log)
+        return list(map(int, found))
 
     options = ("--model", "tiny", "--max-tokens", 7, "--temperature", 0, "--url", two_nodes[0].url)
     with terminal(command_line("chat", *options, home=home)) as (process, press, expect):
