@@ -293,7 +293,6 @@ class Engine:
         for sequence in returned.sequences:
             if suspects_prefix and not sequence.is_finished:
                 self._preempt(sequence, is_kv_valid=False)
-                sequence.latest.may_load_prefix = False
             else:
                 self._finish(sequence, failure)
 
@@ -361,9 +360,14 @@ class Engine:
         sequence.outputs.put(EngineOutput(prefill=progress))
 
     def _preempt(self, sequence: Sequence, *, is_kv_valid: bool = True) -> None:
-        """Free a sequence's KV, and queue its replay. The prefix cache may spare most of that."""
+        """Free a sequence's KV, and queue its replay.
+
+        The prefix cache may spare most of that, unless the KV is invalid and may have come from it.
+        """
         self._release(sequence, is_kv_valid=is_kv_valid)
-        self._scheduler.requeue(sequence.resume(next(self._ids), _now()))
+        replay = sequence.resume(next(self._ids), _now())
+        replay.may_load_prefix &= is_kv_valid
+        self._scheduler.requeue(replay)
 
     def _finish(self, sequence: Sequence, failure: Failure | None = None) -> None:
         """End a sequence, if it has not ended. Its KV goes to the prefix cache unless it failed."""

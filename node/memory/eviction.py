@@ -48,11 +48,12 @@ def with_use_of_extras(loaded_models: Sequence[LoadedModel]) -> list[LoadedModel
 
     Otherwise it could be evicted together with the extra one whose replies must move to it.
     """
+    extras = [each for each in loaded_models if each.is_extra and each.ready_since]
 
-    def as_used(loaded: LoadedModel) -> LoadedModel:
-        ready = (e for e in loaded_models if e.is_extra and e.ready_since and not e.is_draining)
-        times = [loaded.idle_since, *(e.idle_since for e in ready if e.model == loaded.model)]
-        return replace(loaded, idle_since=None if None in times else max(t or 0 for t in times))
+    def as_used(first: LoadedModel) -> LoadedModel:
+        replicas = [first, *(each for each in extras if each.model == first.model)]
+        times = [each.idle_since for each in replicas if each.idle_since is not None]
+        return replace(first, idle_since=max(times) if len(times) == len(replicas) else None)
 
     return [loaded if loaded.is_extra else as_used(loaded) for loaded in loaded_models]
 

@@ -273,9 +273,12 @@ class Placer:
         if existing and self._satisfies(request, existing):
             return existing
         if existing:
-            request = replace(request, min_nodes=request.min_nodes or existing.min_nodes)
-            request = replace(request, mode=request.mode or existing.asked_mode)
-            request = replace(request, insists_on_prompt=True)
+            request = replace(
+                request,
+                min_nodes=request.min_nodes or existing.min_nodes,
+                mode=request.mode or existing.asked_mode,
+                insists_on_prompt=True,
+            )
         proposal = await self._starter.propose(request, info, unable)
         old = self._view.serving(request.model)
         self._require_a_caller(request.model)

@@ -177,7 +177,8 @@ async def _offload_setting(
     try:
         yield
     except Failure:
-        await services.settings.set(model, offload=None)
+        if offload:
+            await services.settings.set(model, offload=None)
         raise
 
 

@@ -116,7 +116,7 @@ def check_nodes(world: World) -> None:
 def check_settled(world: World, models: Collection[str]) -> None:
     """Once idle: all nodes agree on one placement of each of `models`, and lease nothing else."""
     views = {name: node.view for name, node in world.nodes.items()}
-    specs = sorted((p.spec for v in views.values() for p in v.own.placements), key=lambda s: s.id)
+    specs = sorted((p.spec for p in world.placements()), key=lambda s: s.id)
     placed = sorted(spec.model for spec in specs)
     assert placed == sorted(models), f"The placements are of {placed}, not {sorted(models)}."
     for name, view in views.items():

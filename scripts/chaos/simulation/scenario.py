@@ -92,13 +92,13 @@ class Scenario:
             self._send()
             await asyncio.sleep(rng.choice(PAUSES[:5]))
         await self._check_answers()
-        placements = [p for n in world.nodes.values() for p in n.view.own.placements]
+        placements = world.placements()
         loaded = {p.spec.model for p in placements if p.phase == "ready"}
         loaded |= {last.model for last in self.requests[-1:] if not last.failure}
         moving = {p.spec.model for p in placements} - loaded  # These may stay or go.
 
         def check_settled() -> None:
-            now = {p.spec.model for n in world.nodes.values() for p in n.view.own.placements}
+            now = {p.spec.model for p in world.placements()}
             oracle.check_settled(world, loaded | (moving & now))
 
         await self._eventually(IDLE_SECONDS, check_settled)

@@ -139,6 +139,10 @@ class World:
         self.nodes[name] = node
         return node
 
+    def placements(self) -> list[messages.PipelineStatus]:
+        """Every pipeline as its own head knows it."""
+        return [p for node in self.nodes.values() for p in node.view.own.placements]
+
     def crash(self, name: str) -> None:
         asyncio.get_running_loop().call_later(WIND_DOWN_SECONDS, self.nodes[name].running.cancel)
         del self.nodes[name], self.network.servers[name]
