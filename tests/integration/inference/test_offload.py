@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import closing
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -149,6 +150,11 @@ def test_experts_that_mlx_must_cast_give_the_same_tokens(backend, make_model, tm
     asyncio.run(offloading.close())
 
 
+def assert_same(reply, expected):
+    """Equal but for float32's last digits, which depend on how the experts are grouped."""
+    assert reply == [replace(t, logprob=pytest.approx(t.logprob, abs=2e-6)) for t in expected]
+
+
 def test_resizing_and_a_read_error(backend, make_model, tmp_path):
     folder, offloading = make_model(tmp_path, MIXTURE), OffloadingBackend(backend, 1)
     file, request = (
@@ -163,7 +169,7 @@ def test_resizing_and_a_read_error(backend, make_model, tmp_path):
             for size in (whole // 2, whole // 16, whole, 0):
                 await backend.executor.run(pool.resize, size)
                 assert pool.use().resident == size
-                compare(await ring.reply(request), expected, f"with {size} bytes of experts")
+                assert_same(await ring.reply(request), expected)
 
             before = pool.use()
             await ring.reply(EngineRequest(tuple(range(16)), 1, SamplingParams(temperature=0)))
@@ -182,7 +188,7 @@ def test_resizing_and_a_read_error(backend, make_model, tmp_path):
                 await ring.reply(request)
             file.write_bytes(data)
             os.utime(file, ns=(modified, modified))
-            compare(await ring.reply(request), expected, "once the file is back")
+            assert_same(await ring.reply(request), expected)
         await offloading.close()
 
     asyncio.run(scenario())
